@@ -1,0 +1,32 @@
+"""CUR decomposition in JAX: A ~ C @ U @ R, from actual columns and rows of A."""
+
+from jaxcur import cores, operators, select, sketch
+from jaxcur.base.status import ErrorKind, Status
+from jaxcur.cores.factors import Factors
+from jaxcur.decompose.cur import cur, from_indices
+from jaxcur.decompose.loss import cur_loss, reconstruction_loss
+from jaxcur.decompose.result import CUR, Info
+from jaxcur.decompose.selection import Selection, select_columns, select_rows
+from jaxcur.sketch.leverage import leverage_scores
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CUR",
+    "ErrorKind",
+    "Factors",
+    "Info",
+    "Selection",
+    "Status",
+    "cores",
+    "cur",
+    "cur_loss",
+    "from_indices",
+    "leverage_scores",
+    "operators",
+    "reconstruction_loss",
+    "select",
+    "select_columns",
+    "select_rows",
+    "sketch",
+]

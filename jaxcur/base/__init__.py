@@ -1,0 +1,1 @@
+"""What every layer needs: pytrees, argument checks, status codes and numerical policy."""

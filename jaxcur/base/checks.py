@@ -1,0 +1,86 @@
+"""Argument checks. Each names the argument, and runs before anything is compiled."""
+
+import math
+import operator
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+T = TypeVar("T")
+
+
+def as_matrix(A: Any, name: str = "A") -> Array:
+    """A non-empty numeric array with at least two axes."""
+    if not isinstance(A, Array):
+        host = np.asarray(A)
+        if not (jnp.issubdtype(host.dtype, jnp.number) or host.dtype == bool):
+            raise TypeError(
+                f"{name} must be a dense array of numbers, got {type(A).__name__} "
+                f"with dtype {getattr(A, 'dtype', host.dtype)}."
+            )
+        if np.ma.is_masked(A):
+            raise ValueError(f"{name} has masked entries: fill them first.")
+        A = jax.device_put(host)
+    if A.ndim < 2 or 0 in A.shape[-2:]:
+        raise ValueError(f"{name} must have shape (..., m, n) with m, n >= 1, got {A.shape}.")
+    return A
+
+
+def as_count(value: Any, name: str, most: float = math.inf, least: int = 1) -> int:
+    """A static integer in [least, most]."""
+    wanted = f"{name} must be an integer " + (
+        f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+    )
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{wanted}, got a traced value. It sets shapes: make it static under jit.")
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{wanted}, got {value!r}.")
+    if not least <= operator.index(value) <= most:
+        raise ValueError(f"{wanted}, got {value}.")
+    return operator.index(value)
+
+
+def as_indices(indices: Any, name: str, batch_shape: tuple[int, ...]) -> Array:
+    """Integer indices, one list for each matrix of a batch. Their range is a matter of status."""
+    array = jnp.asarray(indices)
+    if array.ndim == 0 or array.shape[-1] == 0 or array.shape[:-1] not in ((), batch_shape):
+        shapes = "(count,)" + (f" or {batch_shape} + (count,)" if batch_shape else "")
+        raise ValueError(f"{name} must have shape {shapes} with count >= 1, got {array.shape}.")
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} must hold integer indices, got dtype {array.dtype}.")
+    return jnp.broadcast_to(array, (*batch_shape, array.shape[-1]))
+
+
+def as_key(key: Any) -> Array | None:
+    """One typed or raw PRNG key, or None for the fixed one."""
+    if key is None:
+        return None
+    if isinstance(key, Array | np.ndarray):
+        typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+        if key.ndim == 0 if typed else key.ndim == 1 and key.dtype == np.uint32:
+            return key if typed else jax.random.wrap_key_data(key)  # type: ignore[return-value]
+    raise TypeError(f"key must be one JAX PRNG key, such as jax.random.key(0), got {key!r}.")
+
+
+def as_strategy(value: Any, name: str, kind: type[T], table: Mapping[str, T]) -> T:
+    """An instance of `kind`, given as such or by its name in `table`."""
+    if isinstance(value, kind):
+        return value
+    if isinstance(value, str) and value in table:
+        return table[value]
+    names = ", ".join(map(repr, table))
+    raise ValueError(f"{name} must be one of {names}, or a {kind.__name__} object, got {value!r}.")
+
+
+def check_non_negative(value: Any, name: str) -> None:
+    """None or a real scalar that, unless it is traced, is finite and at least zero."""
+    if value is None:
+        return
+    traced = isinstance(value, jax.core.Tracer)
+    scalar = value if traced else np.asarray(value)
+    if scalar.ndim or scalar.dtype.kind not in "fiu" or not (traced or 0 <= scalar < math.inf):
+        raise ValueError(f"{name} must be a finite real scalar of at least 0, got {value!r}.")

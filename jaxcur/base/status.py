@@ -1,0 +1,79 @@
+"""How a computation reports trouble, in a form that survives jit and vmap."""
+
+import enum
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+Tree = TypeVar("Tree")
+
+
+class Status(enum.IntEnum):
+    """Whether a result can be used. With any status but `OK`, its numbers are NaN."""
+
+    OK = 0
+    NOT_FINITE = 1
+    BAD_INDEX = 2
+    BAD_SETTING = 3
+
+
+class ErrorKind(enum.IntEnum):
+    """How far a reported error can be trusted."""
+
+    EXACT = 0
+    """Computed from all of A."""
+    UPPER_BOUND = 1
+    """Too small for its formula to resolve; `reconstruction_loss` gives the value."""
+    ESTIMATE = 2
+    """Measured on a random sketch of all of A."""
+    UNVERIFIED = 3
+    """A guess from the part of A that the core read."""
+
+
+_MESSAGES = {
+    Status.NOT_FINITE: (
+        "A is not finite: it holds NaN or Inf, or values so large that its norm overflows. "
+        "Replace those entries (jnp.nan_to_num) or rescale A"
+    ),
+    Status.BAD_INDEX: "rows or cols holds an index out of range: use 0 <= index < size",
+    Status.BAD_SETTING: "ridge or rtol is negative or not finite",
+}
+
+
+def status_unless(fine: ArrayLike, trouble: Status) -> Array:
+    """`OK` where `fine`, else `trouble`. Of several, the largest names the root cause."""
+    return jnp.where(fine, np.int32(Status.OK), np.int32(trouble))
+
+
+def finite_status(*arrays: Array) -> Array:
+    """`OK` if these parts or sketches of A are finite."""
+    # Zero times an entry is NaN just when that entry is not finite, and a sum is quick to take.
+    return status_unless(sum((x * 0).sum() for x in arrays) == 0, Status.NOT_FINITE)
+
+
+def settings_status(settings: object) -> Array:
+    """`OK` if every leaf is finite and at least zero. Traced settings escape the earlier checks."""
+    fine = [(leaf >= 0) & (leaf < jnp.inf) for leaf in jax.tree.leaves(settings)]
+    return status_unless(jnp.all(jnp.array(fine, bool)), Status.BAD_SETTING)
+
+
+def poison(tree: Tree, status: Array) -> Tree:
+    """Turn every leaf to NaN unless the status is `OK`, so that no failure passes for a result."""
+    factor = jnp.where(status == Status.OK, 1.0, jnp.nan)
+    return jax.tree.map(lambda leaf: leaf * factor, tree)
+
+
+def raise_on_failure(status: Array) -> None:
+    """Raise a ValueError for the first status that is not `OK`. Does nothing under a trace."""
+    if isinstance(status, jax.core.Tracer):
+        return
+    codes = np.asarray(status)
+    if codes.any():
+        failed = np.argwhere(codes)
+        member = tuple(failed[0].tolist())
+        where = f" (batch member {list(member)}; {len(failed)} in all)" if member else ""
+        raise ValueError(f"{_MESSAGES[Status(codes[member])]}{where}.")

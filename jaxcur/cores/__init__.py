@@ -1,0 +1,16 @@
+"""Cores: given C and R, the U in A ~ C U R."""
+
+from jaxcur.cores.core import Core
+from jaxcur.cores.factors import Factors
+from jaxcur.cores.optimal import Optimal, RankK
+from jaxcur.cores.skeleton import Skeleton
+from jaxcur.cores.sketched import Sketched
+
+CORES: dict[str, Core] = {
+    "optimal": Optimal(),
+    "skeleton": Skeleton(),
+    "sketched": Sketched(),
+    "rank_k": RankK(),
+}
+
+__all__ = ["CORES", "Core", "Factors", "Optimal", "RankK", "Skeleton", "Sketched"]

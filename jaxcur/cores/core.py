@@ -1,0 +1,60 @@
+"""What a core is given, and what it gives back."""
+
+from __future__ import annotations
+
+import abc
+from typing import ClassVar, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcur.base.status import ErrorKind
+from jaxcur.cores.factors import Factors
+from jaxcur.operators.operator import Operator
+
+
+class Cross(NamedTuple):
+    """The chosen rows and columns of A. `Ct` is C transposed: one chosen column in each row."""
+
+    rows: Array
+    cols: Array
+    R: Array
+    Ct: Array
+
+    @classmethod
+    def of(cls, A: Operator, rows: Array, cols: Array) -> Cross:
+        return cls(rows, cols, A.rows(rows), A.T.rows(cols))
+
+    @property
+    def T(self) -> Cross:
+        return Cross(self.cols, self.rows, self.Ct, self.R)
+
+
+class Fit(NamedTuple):
+    """A fitted core, with what was learnt on the way."""
+
+    factors: Factors
+    rel_error: Array
+    error_kind: Array | ErrorKind
+    rank: Array
+    status: Array
+
+
+class Core(abc.ABC):
+    """A way to fit U to chosen rows and columns. It is differentiable in A and in its settings."""
+
+    interpolates: ClassVar[bool] = False
+    """Whether it inverts A[rows, cols], which selection must then keep well conditioned."""
+
+    def default_rows(self, n_cols: int, rank: int) -> int:
+        """How many rows to choose when the caller does not say."""
+        return rank
+
+    @abc.abstractmethod
+    def fit(self, A: Operator, cross: Cross, rank: int, key: Array | None) -> Fit:
+        """Fit the core. `rank` is the rank that selection aimed at."""
+
+
+def real_setting(value: Array | float | None, like: Array) -> Array | None:
+    """An optional ridge or tolerance, in the real dtype that goes with `like`."""
+    return None if value is None else jnp.asarray(value, like.real.dtype)

@@ -1,0 +1,97 @@
+"""The cores that minimise the Frobenius error, in one pass over A."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcur.base.checks import check_non_negative
+from jaxcur.base.numerics import epsilon
+from jaxcur.base.pytree import pytree
+from jaxcur.base.status import ErrorKind
+from jaxcur.cores.core import Core, Cross, Fit, real_setting
+from jaxcur.cores.factors import Factors
+from jaxcur.linalg.basics import adjoint, divide, energy, root
+from jaxcur.linalg.orthonormal import Basis, orthonormalize
+from jaxcur.linalg.svd import leading_projectors
+from jaxcur.operators.operator import Operator
+
+
+class RowFit(NamedTuple):
+    """An orthonormal basis of the chosen rows, and every row of A in it (one in each column)."""
+
+    basis: Basis
+    coordinates: Array
+
+
+def fit_rows(A: Operator, R: Array, ridge: Array | None = None) -> RowFit:
+    """The core's one pass over A. A selector may call it too: XLA then computes it once."""
+    basis = orthonormalize(R, ridge)
+    return RowFit(basis, A.T.coordinates(basis.vectors))
+
+
+class TwoSidedFit(NamedTuple):
+    """A in orthonormal bases of both the chosen columns and the chosen rows."""
+
+    columns: Basis
+    rows: RowFit
+    core: Array
+
+    @property
+    def factors(self) -> Factors:
+        return Factors(self.columns.vectors.T, self.core, self.rows.basis.vectors)
+
+
+def fit_both(A: Operator, cross: Cross, ridge: Array | None = None) -> TwoSidedFit:
+    columns, rows = orthonormalize(cross.Ct, ridge), fit_rows(A, cross.R, ridge)
+    return TwoSidedFit(columns, rows, columns.vectors.conj() @ rows.coordinates.T)
+
+
+@pytree
+class Optimal(Core):
+    """U = C^+ A R^+, which minimises ||A - C U R||_F.
+
+    With a ridge, U = (C^H C + ridge I)^-1 C^H A R^H (R R^H + ridge I)^-1.
+    """
+
+    ridge: Array | float | None = None
+
+    def __post_init__(self) -> None:
+        check_non_negative(self.ridge, "ridge")
+
+    def fit(self, A: Operator, cross: Cross, rank: int, key: Array | None) -> Fit:
+        both = fit_both(A, cross, real_setting(self.ridge, cross.R))
+        M = both.core / A.energies.unit
+        explained = energy(M)
+        if self.ridge is not None:  # the bases are then shorter than orthonormal
+            left, right = both.columns.vectors.conj(), both.rows.basis.vectors
+            product = (left @ adjoint(left)) @ M @ (right @ adjoint(right))
+            explained = 2 * explained - jnp.vdot(M, product).real
+        return _report(A, cross, both, explained)
+
+
+@pytree
+class RankK(Core):
+    """The best U of rank at most `rank`: the optimal core, truncated by its SVD."""
+
+    def fit(self, A: Operator, cross: Cross, rank: int, key: Array | None) -> Fit:
+        both = fit_both(A, cross)
+        if rank < min(both.core.shape):
+            both = both._replace(core=leading_projectors(both.core, rank)[0] @ both.core)
+        fit = _report(A, cross, both, energy(both.core / A.energies.unit))
+        return fit._replace(rank=jnp.minimum(fit.rank, rank))
+
+
+def _report(A: Operator, cross: Cross, both: TwoSidedFit, explained: Array) -> Fit:
+    """The error by Pythagoras, which is free but cancels once it nears the sums' rounding."""
+    total = A.energies.rows.sum()
+    missed = divide(total - explained, total)
+    rounding = epsilon(total) * min(max(max(A.shape) / 4, 32), 256) * (total > 0)
+    resolved = missed >= 4 * rounding
+    return Fit(
+        both.factors,
+        rel_error=root(jnp.where(resolved, missed, jnp.maximum(missed, 0) + rounding)),
+        error_kind=jnp.where(resolved, ErrorKind.EXACT.value, ErrorKind.UPPER_BOUND.value),
+        rank=jnp.minimum(both.columns.rank, both.rows.basis.rank),
+        status=A.status(),
+    )

@@ -1,0 +1,83 @@
+"""The core that reads only C and R."""
+
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcur.base.checks import check_non_negative
+from jaxcur.base.pytree import pytree
+from jaxcur.base.status import ErrorKind, finite_status
+from jaxcur.cores.core import Core, Cross, Fit, real_setting
+from jaxcur.cores.factors import Factors
+from jaxcur.linalg.basics import divide, energy, root, take, unit_of
+from jaxcur.linalg.orthonormal import orthonormalize
+from jaxcur.linalg.svd import leading_projectors
+from jaxcur.operators.operator import Operator
+
+
+@pytree
+class Skeleton(Core):
+    """U = W^+ for W = A[rows, cols], regularised as (W^H W + ridge I)^-1 W^H.
+
+    A bare inverse amplifies whatever C misses, and on a flat spectrum is worse than returning zero.
+    So `cur` takes spare rows by default. Their misfit measures that noise and sets the ridge, which
+    vanishes when A has low rank or W is square.
+
+    Attributes:
+        ridge: a fixed ridge in place of the fitted one. With 0, U is the pseudoinverse.
+        rtol: truncate singular values of W up to `rtol` times the largest, in place of the fitted
+            ridge.
+    """
+
+    ridge: Array | float | None = None
+    rtol: Array | float | None = None
+
+    interpolates: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        check_non_negative(self.ridge, "ridge")
+        check_non_negative(self.rtol, "rtol")
+
+    def default_rows(self, n_cols: int, rank: int) -> int:
+        return n_cols + max(4, n_cols // 8)
+
+    def fit(self, A: Operator, cross: Cross, rank: int, key: Array | None) -> Fit:
+        if len(cross.rows) < len(cross.cols):
+            fit = self.fit(A.T, cross.T, rank, key)
+            return fit._replace(factors=fit.factors.T)
+
+        unit = unit_of(cross.R)
+        R = cross.R * (1 / unit)
+        Wt = take(R, cross.cols, 1).T
+        basis = orthonormalize(Wt)
+        found_rank = basis.rank
+        noise = _noise_share(R, basis.vectors, found_rank)
+
+        ridge = real_setting(self.ridge, R)
+        if ridge is not None:
+            basis = orthonormalize(Wt, ridge / unit / unit)
+        elif self.rtol is None and len(R) > len(Wt):
+            basis = orthonormalize(Wt, _fitted_ridge(Wt, noise))
+
+        # W^+ = to_left @ to_right. Each half goes to its own side, as their product would cancel.
+        to_left, to_right = basis.transform.T, basis.vectors.conj()
+        if self.rtol is not None:
+            row_side, column_side = leading_projectors(Wt.T, len(Wt), self.rtol)
+            to_left, to_right = column_side @ to_left, to_right @ row_side
+            found_rank = jnp.minimum(found_rank, jnp.trace(row_side).real.round().astype(jnp.int32))
+        core = unit * jnp.eye(len(Wt), dtype=R.dtype)
+        factors = Factors((cross.Ct.T / unit) @ to_left, core, to_right @ R)
+        rel_error = jnp.where(len(R) > found_rank, root(noise), 1)
+        return Fit(factors, rel_error, ErrorKind.UNVERIFIED, found_rank, finite_status(R, cross.Ct))
+
+
+def _noise_share(R: Array, basis: Array, rank: Array) -> Array:
+    """The share of R's energy that regression on W cannot explain, by degrees of freedom."""
+    misfit = energy(R - basis.T @ (basis.conj() @ R))
+    return jnp.minimum(divide(misfit * len(R), energy(R) * (len(R) - rank)), 1)
+
+
+def _fitted_ridge(Wt: Array, noise: Array) -> Array:
+    """Empirical Bayes for R = W X + E: the variance of E's entries over that of X's."""
+    return energy(Wt) / Wt.shape[1] * noise / (1 - 0.75 * noise)

@@ -1,0 +1,70 @@
+"""The core fitted to a two-sided sketch of A."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcur.base.checks import as_count
+from jaxcur.base.pytree import pytree, static
+from jaxcur.base.status import ErrorKind
+from jaxcur.cores.core import Core, Cross, Fit
+from jaxcur.cores.factors import Factors
+from jaxcur.linalg.basics import divide, energy, root
+from jaxcur.linalg.orthonormal import orthonormalize
+from jaxcur.operators.dense import Dense
+from jaxcur.operators.operator import Operator
+from jaxcur.sketch.embeddings import Embedding, SparseSign
+
+_PROBES = 32
+
+
+@pytree
+class Sketched(Core):
+    """U = (S C)^+ (S A T) (R T)^+ for random S and T: least squares on a sketch of A.
+
+    A second, small sketch estimates the error. It also sets a factor in [0, 1] that shrinks U as
+    far as sketching has made it noisy.
+
+    Attributes:
+        oversample: S and T have this many times as many rows as there are indices, plus 16.
+        kind: their distribution.
+    """
+
+    oversample: int = static(default=4)
+    kind: Embedding = SparseSign()
+
+    def __post_init__(self) -> None:
+        as_count(self.oversample, "oversample")
+        if not isinstance(self.kind, Embedding):
+            raise TypeError(f"kind must be an embedding object, got {self.kind!r}.")
+
+    def fit(self, A: Operator, cross: Cross, rank: int, key: Array | None) -> Fit:
+        for_columns, for_rows, for_probes = jax.random.split(
+            jax.random.key(0) if key is None else key, 3
+        )
+        columns, rows = orthonormalize(cross.Ct), orthonormalize(cross.R)
+        left, right = Dense.of(columns.vectors.T), Dense.of(rows.vectors.T)
+        half_solved = self._regress(left, A, for_columns)
+        core = self._regress(right, Dense.of(half_solved.T), for_rows).T
+
+        unit, row_energies, _ = A.energies
+        seen = self._sketch(A, _PROBES, for_probes) / unit
+        predicted = self._sketch(left, _PROBES, for_probes) @ (core / unit) @ rows.vectors
+        shrink = jnp.clip(divide(jnp.vdot(predicted, seen).real, energy(predicted)), 0, 1)
+        return Fit(
+            Factors(left.array, shrink * core, rows.vectors),
+            rel_error=root(divide(energy(seen - shrink * predicted), row_energies.sum())),
+            error_kind=ErrorKind.ESTIMATE,
+            rank=jnp.minimum(columns.rank, rows.rank),
+            status=A.status(),
+        )
+
+    def _sketch(self, A: Operator, size: int, key: Array) -> Array:
+        m = A.shape[0]
+        return A.rows(jnp.arange(m)) if size >= m else self.kind.apply(A, size, key)
+
+    def _regress(self, basis: Operator, target: Operator, key: Array) -> Array:
+        """The X that minimises ||S (basis X - target)||."""
+        size = self.oversample * basis.shape[1] + 16
+        Q, W, _ = orthonormalize(self._sketch(basis, size, key).T)
+        return W.T @ Q.conj() @ self._sketch(target, size, key)

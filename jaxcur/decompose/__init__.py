@@ -1,0 +1,1 @@
+"""The drivers, which join a selector to a core, and their results."""

@@ -1,0 +1,178 @@
+"""The decomposition: select indices, then fit a core to them."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxcur.base.checks import as_count, as_indices, as_key, as_matrix, as_strategy
+from jaxcur.base.pytree import pytree, static
+from jaxcur.base.status import Status, poison, settings_status, status_unless
+from jaxcur.cores import CORES, Core
+from jaxcur.cores.core import Cross
+from jaxcur.decompose.result import CUR, Info
+from jaxcur.operators.entry import on_arrays
+from jaxcur.operators.operator import Operator
+from jaxcur.select import METHODS, Selector
+from jaxcur.select.selector import Choice
+
+
+def cur(
+    A: ArrayLike,
+    rank: int,
+    key: Array | None = None,
+    *,
+    method: str | Selector = "auto",
+    core: str | Core | None = None,
+    n_cols: int | None = None,
+    n_rows: int | None = None,
+) -> CUR:
+    """Approximate A as C @ U @ R, from its own columns and rows.
+
+    Derivatives flow through C, U and R at the chosen indices.
+
+    Args:
+        A: an array of shape (..., m, n). Leading axes are a batch that shares the key.
+        rank: the dimension of the subspace to aim at, from 1 to min(m, n). Static under jit.
+        key: seeds the inner sketch. Without one a fixed key is used, and calls repeat exactly.
+        method: "fast", "auto" or "best", another name in `select.METHODS`, or a selector object.
+        core: "optimal" (the default), "skeleton", "sketched", "rank_k", or a core object.
+        n_cols: how many columns to choose; `rank` by default.
+        n_rows: how many rows; `rank` by default. The skeleton core defaults to an eighth more than
+            `n_cols`, and at least 4 more.
+
+    Raises:
+        ValueError: if A is not finite. Under jit or vmap, `info.status` says so instead, and the
+            factors are NaN.
+
+    >>> A = jnp.outer(jnp.arange(1.0, 7), jnp.arange(1.0, 5)) + jnp.eye(6, 4)
+    >>> d = cur(A, 2)
+    >>> d.C.shape, d.U.shape, d.R.shape
+    ((6, 2), (2, 2), (2, 4))
+    >>> bool(d.info.rel_error < 0.05)
+    True
+    """
+    A = as_matrix(A)
+    plan = Plan.checked(A.shape, rank, key, method, core, n_cols, n_rows)
+    return _cur(A, plan=plan, dtype=A.dtype).check()
+
+
+def from_indices(
+    A: ArrayLike,
+    rows: ArrayLike,
+    cols: ArrayLike,
+    *,
+    core: str | Core = "optimal",
+    rank: int | None = None,
+    key: Array | None = None,
+) -> CUR:
+    """Fit a core to given rows and columns: the smooth half of `cur`.
+
+    Args:
+        A: an array of shape (..., m, n).
+        rows, cols: indices from 0, shared by a batch or with its leading axes. They may repeat.
+        core: as in `cur`.
+        rank: what the rank-k core truncates to; by default the smaller count.
+        key: seeds the sketched core.
+
+    >>> from_indices(jnp.ones((3, 4)), [0], [2]).U.round(4).tolist()
+    [[1.0]]
+    """
+    A = as_matrix(A)
+    rows, cols = as_indices(rows, "rows", A.shape[:-2]), as_indices(cols, "cols", A.shape[:-2])
+    return _from_indices(
+        A,
+        rows,
+        cols,
+        core=as_strategy(core, "core", Core, CORES),
+        key=as_key(key),
+        rank=min(rows.shape[-1], cols.shape[-1])
+        if rank is None
+        else as_count(rank, "rank", min(A.shape[-2:])),
+        dtype=A.dtype,
+    ).check()
+
+
+@pytree
+class Plan:
+    """The checked options of `cur`."""
+
+    selector: Selector
+    core: Core
+    key: Array | None
+    rank: int = static()
+    n_rows: int = static()
+    n_cols: int = static()
+
+    @classmethod
+    def checked(
+        cls,
+        shape: tuple[int, ...],
+        rank: Any,
+        key: Any,
+        method: Any,
+        core: Any,
+        n_cols: Any,
+        n_rows: Any,
+    ) -> "Plan":
+        m, n = shape[-2:]
+        rank = as_count(rank, "rank", min(m, n))
+        selector = as_strategy(method, "method", Selector, METHODS)
+        core = as_strategy("optimal" if core is None else core, "core", Core, CORES)
+        n_cols = rank if n_cols is None else as_count(n_cols, "n_cols", n)
+        n_rows = (
+            min(core.default_rows(n_cols, rank), m)
+            if n_rows is None
+            else as_count(n_rows, "n_rows", m)
+        )
+        return cls(selector, core, as_key(key), rank, n_rows, n_cols)
+
+    def choose(self, A: Operator) -> Choice:
+        choose = self.selector.choose_cross if self.core.interpolates else self.selector.choose_both
+        return choose(A.frozen(), self.n_rows, self.n_cols, self.rank, self.key)
+
+
+@on_arrays("dtype")
+def _cur(A: Operator, plan: Plan, dtype: DTypeLike) -> CUR:
+    return fit_core(A, plan.choose(A), plan.core, plan.rank, plan.key, dtype)
+
+
+@on_arrays("rank", "dtype")
+def _from_indices(
+    A: Operator,
+    rows: Array,
+    cols: Array,
+    core: Core,
+    rank: int,
+    key: Array | None,
+    dtype: DTypeLike,
+) -> CUR:
+    rows, cols = rows.astype(int), cols.astype(int)
+    valid_rows, valid_cols = jnp.clip(rows, 0, A.shape[0] - 1), jnp.clip(cols, 0, A.shape[1] - 1)
+    status = status_unless(
+        (rows == valid_rows).all() & (cols == valid_cols).all(), Status.BAD_INDEX
+    )
+    choice = Choice(valid_rows.astype(jnp.int32), valid_cols.astype(jnp.int32), status)
+    return fit_core(A, choice, core, rank, key, dtype)
+
+
+def fit_core(
+    A: Operator, choice: Choice, core: Core, rank: int, key: Array | None, dtype: DTypeLike
+) -> CUR:
+    """Fit the core and assemble the result. C and R go back to `dtype` if that is floating."""
+    cross = Cross.of(A, choice.rows, choice.cols)
+    fit = core.fit(A, cross, rank, key)
+    status = jnp.maximum(jnp.maximum(choice.status, fit.status), settings_status(core))
+    factors, rel_error = poison((fit.factors, fit.rel_error), status)
+    dtype = dtype if jnp.issubdtype(dtype, jnp.inexact) else A.dtype
+    return CUR(
+        C=cross.Ct.T.astype(dtype),
+        R=cross.R.astype(dtype),
+        cols=choice.cols,
+        rows=choice.rows,
+        col_mask=jnp.ones(len(choice.cols), bool),
+        row_mask=jnp.ones(len(choice.rows), bool),
+        factors=factors,
+        info=Info(rel_error, jnp.asarray(fit.error_kind, jnp.int32), fit.rank, status),
+    )

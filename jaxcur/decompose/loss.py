@@ -1,0 +1,126 @@
+"""The relative squared error of an approximation, accurate and differentiable to second order."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxcur.base.checks import as_matrix
+from jaxcur.base.numerics import full_precision
+from jaxcur.base.status import poison, raise_on_failure
+from jaxcur.cores import Core, Factors, Optimal
+from jaxcur.cores.core import Cross
+from jaxcur.cores.optimal import fit_both
+from jaxcur.decompose.cur import Plan, fit_core
+from jaxcur.decompose.result import CUR
+from jaxcur.linalg.basics import adjoint
+from jaxcur.operators.dense import Dense
+from jaxcur.operators.entry import on_arrays
+from jaxcur.operators.operator import Operator
+from jaxcur.select import Selector
+
+
+def reconstruction_loss(A: ArrayLike, approx: CUR | Factors) -> Array:
+    """||A - approx||_F^2 / ||A||_F^2, one value for each matrix of a batch.
+
+    It is accurate down to rounding level, and its value needs no m x n temporary. Where A is zero,
+    the denominator is taken as 1.
+
+    Args:
+        A: an array of shape (..., m, n).
+        approx: a result of `cur` or its `factors`. To train the approximation, pass the factors.
+
+    >>> from jaxcur import cur
+    >>> A = jnp.diag(jnp.array([2.0, 1.0]))
+    >>> round(float(reconstruction_loss(A, cur(A, 1))), 4)
+    0.2
+    """
+    A, factors = as_matrix(A), approx.factors if isinstance(approx, CUR) else approx
+    if not isinstance(factors, Factors):
+        raise TypeError(f"approx must be a CUR or its factors, got {type(approx).__name__}.")
+    if factors.shape != A.shape:
+        raise ValueError(f"approx has shape {factors.shape}, but A has shape {A.shape}.")
+    loss, status = _reconstruction_loss(A, factors)
+    raise_on_failure(status)
+    return loss
+
+
+def cur_loss(
+    A: ArrayLike,
+    rank: int,
+    key: Array | None = None,
+    *,
+    method: str | Selector = "auto",
+    core: str | Core | None = None,
+    n_cols: int | None = None,
+    n_rows: int | None = None,
+) -> Array:
+    """The `reconstruction_loss` of A's own `cur`, which takes the same arguments.
+
+    Derivatives are exact at the chosen indices while C and R have full numerical rank. Elsewhere
+    they are finite, and hold the rank fixed.
+
+    >>> jax.grad(cur_loss)(jnp.diag(jnp.array([2.0, 1.0])), 1).diagonal().round(2).tolist() == [
+    ...     float(jnp.float32(x)) for x in (-0.16, 0.32)]
+    True
+    """
+    A = as_matrix(A)
+    loss, status = _cur_loss(A, plan=Plan.checked(A.shape, rank, key, method, core, n_cols, n_rows))
+    raise_on_failure(status)
+    return loss
+
+
+@on_arrays()
+def _reconstruction_loss(A: Dense, factors: Factors) -> tuple[Array, Array]:
+    return poison(_loss(A, factors), A.status()), A.status()
+
+
+@on_arrays()
+def _cur_loss(A: Dense, plan: Plan) -> tuple[Array, Array]:
+    choice = plan.choose(A)
+    if isinstance(plan.core, Optimal) and plan.core.ridge is None:
+        loss, status = _optimal_loss(A.array, choice.rows, choice.cols), A.status()
+    else:
+        d = fit_core(A, choice, plan.core, plan.rank, plan.key, A.dtype)
+        loss, status = _loss(A, d.factors), d.info.status
+    status = jnp.maximum(status, A.status())
+    return poison(loss, status), status
+
+
+def _denominator(A: Operator) -> Array:
+    total = A.energies.rows.sum()
+    return jnp.where(total == 0, 1, total)
+
+
+def _loss(A: Dense, factors: Factors) -> Array:
+    unit = A.energies.unit
+    return A.distance_to(factors.left, (factors.core / unit) @ factors.right) / _denominator(A)
+
+
+@jax.custom_jvp
+def _optimal_loss(array: Array, rows: Array, cols: Array) -> Array:
+    A = Dense.of(array)
+    return _loss(A, fit_both(A, Cross.of(A, rows, cols)).factors)
+
+
+@_optimal_loss.defjvp
+@full_precision()
+def _optimal_loss_jvp(
+    primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
+    """With E = A - C U R, half the change in ||E||^2 is <E, dA - dC U R - C U dR>.
+
+    U is optimal, so its own change drops out and no factorisation is differentiated.
+    """
+    array, rows, cols = primals
+    A = Dense.of(array)
+    both = fit_both(A, Cross.of(A, rows, cols))
+    loss, unit, total = _loss(A, both.factors), A.energies.unit, _denominator(A)
+    (Qc, Wc, _), (Qr, Wr, _), M = both.columns, both.rows.basis, both.core / unit
+
+    # E (U R)^H transposed, and (C U)^H E, for U = Wc^T M Wr. They need E only in the two bases.
+    on_columns = adjoint(Wc * unit) @ M.conj() @ (both.rows.coordinates / unit - M.T @ Qc)
+    on_rows = adjoint(M @ (Wr * unit)) @ (A.coordinates(Qc) / unit - M @ Qr)
+    gradient = (1 - loss) * (array / unit) - Qc.T @ (M @ Qr)
+    gradient = gradient.at[rows].subtract(on_rows).at[:, cols].subtract(on_columns.T)
+    return loss, (gradient.conj() * tangents[0]).real.sum() * (2 / total / unit)

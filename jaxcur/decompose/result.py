@@ -1,0 +1,154 @@
+"""The result of a CUR decomposition."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxcur.base.pytree import pytree
+from jaxcur.base.status import ErrorKind, Status, raise_on_failure
+from jaxcur.cores.explicit import explicit_core, product_epsilons
+from jaxcur.cores.factors import Factors
+
+
+@pytree
+class Info:
+    """What the decomposition learnt about itself, from work that it did anyway.
+
+    Attributes:
+        rel_error: ||A - C U R||_F / ||A||_F.
+        error_kind: an `ErrorKind` code, which says how far `rel_error` can be trusted.
+        rank: the numerical rank found, at most the smaller of the two counts.
+        status: a `Status` code.
+    """
+
+    rel_error: Array
+    error_kind: Array
+    rank: Array
+    status: Array
+
+
+@pytree
+class CUR:
+    """A ~ C @ U @ R. Multiply with `d @ x`, `x @ d` or `d.to_dense()`, which never form U.
+
+    Attributes:
+        C: exactly A[:, cols].
+        R: exactly A[rows].
+        cols, rows: int32 indices.
+        col_mask, row_mask: false where an index is only padding.
+        factors: the same approximation, as a pytree of floats.
+        info: its error, rank and status.
+    """
+
+    C: Array
+    R: Array
+    cols: Array
+    rows: Array
+    col_mask: Array
+    row_mask: Array
+    factors: Factors
+    info: Info
+
+    __array_ufunc__ = None  # makes NumPy hand `x @ d` to __rmatmul__
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of A."""
+        return self.factors.shape
+
+    @property
+    def U(self) -> Array:
+        """The (n_cols, n_rows) core, for a product at the matmul precision now in force."""
+        return self.core_matrix()
+
+    def core_matrix(self, precision: Any = None) -> Array:
+        """U, less the terms that rounding in C @ U @ R would turn into noise.
+
+        Args:
+            precision: that of the product, as `jax.default_matmul_precision` or `jnp.matmul` would
+                take it. A number format, such as "bfloat16", means the same on every platform.
+        """
+        return explicit_core(self.C, self.R, self.factors, product_epsilons(precision))
+
+    @property
+    def T(self) -> CUR:
+        """The decomposition of A's transpose."""
+        return CUR(
+            C=self.R.mT,
+            R=self.C.mT,
+            cols=self.rows,
+            rows=self.cols,
+            col_mask=self.row_mask,
+            row_mask=self.col_mask,
+            factors=self.factors.T,
+            info=self.info,
+        )
+
+    def to_dense(self) -> Array:
+        """The approximation, in A's shape."""
+        return self.factors.to_dense()
+
+    def __matmul__(self, x: ArrayLike) -> Array:
+        return self.factors @ x
+
+    def __rmatmul__(self, x: ArrayLike) -> Array:
+        return self.factors.__rmatmul__(x)
+
+    def check(self) -> CUR:
+        """Raise a ValueError that names the cause unless every status is `OK`; else return self.
+
+        Call it on what a jitted or vmapped program returns. Under a trace it does nothing.
+        """
+        raise_on_failure(self.info.status)
+        return self
+
+    def __repr__(self) -> str:
+        leaves = jax.tree.leaves(self)
+        if len(leaves) < 13 or not all(getattr(x, "ndim", 0) >= 2 for x in (self.C, self.R)):
+            return f"CUR({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+        *batch, m, n_cols = self.C.shape
+        n_rows, n = self.R.shape[-2:]
+        size = f"{m} x {n} {self.C.dtype}" + (f", batch {tuple(batch)}" if batch else "")
+        lines = [f"CUR of {size}: {n_cols} columns, {n_rows} rows"]
+        if all(
+            isinstance(x, Array | np.ndarray) and not isinstance(x, jax.core.Tracer) for x in leaves
+        ):
+            lines += _describe(self.info)
+            if not batch:
+                lines += [f"cols   {_abridged(self.cols)}", f"rows   {_abridged(self.rows)}"]
+        return "\n  ".join(lines)
+
+
+def _describe(info: Info) -> list[str]:
+    status = np.asarray(info.status)
+    fine = status == Status.OK
+    lines = []
+    if fine.any():
+        errors, kinds, ranks = (
+            np.asarray(x)[fine] for x in (info.rel_error, info.error_kind, info.rank)
+        )
+        trust = ", ".join(
+            ErrorKind(kind).name.lower().replace("_", " ") for kind in np.unique(kinds)
+        )
+        lines += [f"error  {_span(errors, '.3g')} ({trust})", f"rank   {_span(ranks, 'd')}"]
+    if not fine.all():
+        causes = ", ".join(Status(code).name for code in np.unique(status[~fine]))
+        lines.append(
+            f"status {causes}" + (f" in {(~fine).sum()} of {fine.size}" if fine.ndim else "")
+        )
+    return lines
+
+
+def _span(values: np.ndarray, spec: str) -> str:
+    low, high = format(values.min(), spec), format(values.max(), spec)
+    return low if low == high else f"{low} to {high}"
+
+
+def _abridged(indices: Array) -> str:
+    shown = ", ".join(map(str, np.asarray(indices)[:10]))
+    return f"[{shown}{', ...' if len(indices) > 10 else ''}]"

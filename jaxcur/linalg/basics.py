@@ -1,0 +1,71 @@
+"""Small array helpers."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+
+def adjoint(X: Array) -> Array:
+    """The conjugate transpose."""
+    return X.conj().T
+
+
+def squared(x: Array) -> Array:
+    """|x|^2, entry by entry. Unlike `abs(x) ** 2`, it is smooth at zero."""
+    return (x * x.conj()).real
+
+
+def energy(X: Array, axis: int | None = None) -> Array:
+    """The sum of |X|^2."""
+    return squared(X).sum(axis)
+
+
+def divide(top: ArrayLike, bottom: Array) -> Array:
+    """top / bottom, or zero where bottom is zero, with finite derivatives."""
+    return jnp.where(bottom == 0, 0, top / jnp.where(bottom == 0, 1, bottom))
+
+
+def root(x: Array) -> Array:
+    """The square root, with a derivative of zero at zero."""
+    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+
+
+def unit_of(X: Array) -> Array:
+    """A power of two near the largest entry. Dividing by it is exact, and makes squares safe."""
+    largest = lax.stop_gradient(jnp.abs(X)).max()
+    info = jnp.finfo(largest.dtype)
+    exponent_bits = lax.bitcast_convert_type(largest, f"int{info.bits}") >> info.nmant << info.nmant
+    power = lax.bitcast_convert_type(exponent_bits, largest.dtype)
+    return jnp.where(power == 0, 1, jnp.minimum(power, 1 / info.tiny))
+
+
+def take(X: Array, indices: Array, axis: int = 0) -> Array:
+    """Index with values known to be in range, without the code that NumPy's rules would add."""
+    at = X.at[(slice(None),) * axis + (indices,)]
+    return at.get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def argmax(scores: Array) -> Array:
+    """The first largest entry's position, as int32; in range even if there are NaNs."""
+    # Two plain reductions vectorise, best of all on floats. The paired one in jnp.argmax does not.
+    n = len(scores)
+    positions = lax.iota(np.float32 if n <= 2**24 else np.int32, n)
+    return jnp.where(scores == scores.max(), positions, n - 1).min().astype(np.int32)
+
+
+def diagonal(X: Array) -> Array:
+    """The real part of the main diagonal, as a strided slice, which fuses where a gather won't."""
+    stride = X.shape[1] + 1
+    return lax.slice(X.ravel(), (0,), ((min(X.shape) - 1) * stride + 1,), (stride,)).real
+
+
+def transposed(X: Array) -> Array:
+    """X.T in memory. Fused into a gather or a product, a transpose can cost several times more."""
+    return lax.optimization_barrier(lax.optimization_barrier(X).T)
+
+
+def even_blocks(size: int, most: int) -> tuple[int, int]:
+    """(count, length) of the fewest equal blocks, no longer than `most`, that cover `size`."""
+    count = -(-size // most)
+    return count, -(-size // count)

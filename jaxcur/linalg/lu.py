@@ -1,0 +1,62 @@
+"""The pivots of LU with partial pivoting."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcur.linalg.basics import argmax, divide, even_blocks, take, unit_of
+
+_LARGEST_UNBLOCKED = 40
+_PANEL = 13
+
+
+def lu_pivots(X: Array) -> Array:
+    """One distinct column for each row of X: where that row's residual is largest."""
+    count, n = X.shape
+    X = X * (1 / unit_of(X))
+    free = jnp.ones(n, bool)
+    if count <= _LARGEST_UNBLOCKED:
+        return _pivot_panel(X, free)[2]
+
+    # Left-looking: a panel is reduced by all earlier ones in one product, when its turn comes.
+    panels, height = even_blocks(count, _PANEL)
+    size = panels * height
+    by_panel = jnp.pad(X, ((0, size - count), (0, 0))).reshape(panels, height, n)
+
+    def add_panel(i: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        reduced, inverse, free, pivots = state  # inverse is that of reduced[:, pivots]
+        panel = take(by_panel, i)
+        panel, free, found = _pivot_panel(panel - take(panel, pivots, 1) @ inverse @ reduced, free)
+        start = i * height
+        reduced = lax.dynamic_update_slice_in_dim(reduced, panel, start, 0)
+        new_columns = jnp.arange(size)[:, None] == start + jnp.arange(height)
+        new_columns = new_columns - inverse @ take(reduced, found, 1)
+        return (
+            reduced,
+            lax.dynamic_update_slice_in_dim(inverse, new_columns, start, 1),
+            free,
+            lax.dynamic_update_slice_in_dim(pivots, found, start, 0),
+        )
+
+    empty = jnp.zeros((size, n), X.dtype), jnp.zeros((size, size), X.dtype)
+    return lax.fori_loop(0, panels, add_panel, (*empty, free, jnp.zeros(size, jnp.int32)))[3][
+        :count
+    ]
+
+
+def _pivot_panel(panel: Array, free: Array) -> tuple[Array, Array, Array]:
+    """Gauss-Jordan elimination, which leaves the identity in the pivots' columns."""
+    height, n = panel.shape
+
+    # Each rank-one update waits for the next step. XLA can then apply it in place, because its
+    # two vectors are no longer slices of the array being written.
+    def step(state: tuple[Array, ...], t: Array) -> tuple[tuple[Array, ...], Array]:
+        panel, column, row, free = state
+        panel -= column[:, None] * row
+        row = take(panel, t)
+        j = argmax(jnp.where(free, abs(row), -1))
+        column = take(panel, j, 1) - (jnp.arange(height) == t)
+        return (panel, column, divide(row, take(row, j)), free & (jnp.arange(n) != j)), j
+
+    start = panel, jnp.zeros(height, panel.dtype), jnp.zeros(n, panel.dtype), free
+    (panel, column, row, free), pivots = lax.scan(step, start, jnp.arange(height))
+    return panel - column[:, None] * row, free, pivots

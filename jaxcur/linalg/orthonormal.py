@@ -1,0 +1,100 @@
+"""Orthonormal bases by repeated Cholesky QR, for any conditioning and rank."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxcur.base.numerics import epsilon, full_precision
+from jaxcur.linalg.basics import adjoint, diagonal, energy, unit_of
+from jaxcur.linalg.cholesky import inverse_cholesky
+
+TIGHT, ROUGH = 4, 200  # values of `slack`: for a result, and for choosing indices
+_MOST_PASSES = 8  # each pass resolves about half of the digits, so four are the most in practice
+
+
+class Basis(NamedTuple):
+    """Orthonormal rows, with `vectors = transform @ X` for a lower triangular `transform`.
+
+    Where a row of X depends on those before it, both have a row of zeros. `rank` counts the
+    directions that stand out from the rounding error of X's longest row.
+    """
+
+    vectors: Array
+    transform: Array
+    rank: Array
+
+
+def orthonormalize(X: Array, ridge: Array | None = None, *, slack: float = TIGHT) -> Basis:
+    """Gram-Schmidt on the rows of X, at any scale.
+
+    With a ridge, `transform` whitens X X^H + ridge I instead, so that vectors^H vectors is the
+    ridge projector. Rows are orthonormal to about `slack` epsilons; more slack saves passes.
+    Derivatives of every order hold the set of dependent rows fixed.
+    """
+    return _orthonormalize(X, ridge, slack)
+
+
+def _noise(X: Array) -> float:
+    """The rounding error in a combination of X's rows, relative to its coefficients."""
+    return epsilon(X) * (1 + math.sqrt(len(X)) / 8)
+
+
+class _Progress(NamedTuple):
+    vectors: Array
+    transform: Array
+    resolved: Array
+    passes_left: Array
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _orthonormalize(X: Array, ridge: Array | None, slack: float) -> Basis:
+    count = len(X)
+    unit = unit_of(X) if ridge is None else jnp.maximum(unit_of(X), unit_of(jnp.sqrt(ridge)))
+    X = X * (1 / unit)
+    # The second term drops rows so short that their squares would underflow.
+    lengths = energy(X, 1)
+    row_noise = _noise(X) ** 2 * lengths + epsilon(X) ** 2 * min(epsilon(X) ** 2, 1e-14)
+
+    def another_pass(state: _Progress) -> _Progress:
+        G = state.vectors @ adjoint(state.vectors)
+        if ridge is not None:
+            G += (ridge / unit / unit * state.transform) @ adjoint(state.transform)
+        size = diagonal(G)
+        noise = jnp.where(state.resolved, 0, (abs(state.transform) ** 2 * row_noise).sum(1))
+        alive = size > noise
+        scale = jnp.where(alive, lax.rsqrt(size), 0)
+        W, resolved = inverse_cholesky(G * scale * scale[:, None], noise * scale**2)
+        done = jnp.all(~alive | resolved & (energy(W, 1) <= slack))
+        passes_left = jnp.where(done, 0, state.passes_left - 1)
+        W = W * scale * (resolved | (passes_left > 0))[:, None]
+        return _Progress(W @ state.vectors, W @ state.transform, resolved, passes_left)
+
+    start = _Progress(
+        X, jnp.eye(count, dtype=X.dtype), jnp.zeros(count, bool), jnp.int32(_MOST_PASSES)
+    )
+    end = lax.while_loop(lambda state: state.passes_left > 0, another_pass, start)
+    blur = energy(end.transform, 1) * lengths.max() * (2 * _noise(X)) ** 2
+    rank = jnp.sum(end.resolved & (blur < 1), dtype=jnp.int32)
+    return Basis(end.vectors, end.transform / unit, rank)
+
+
+@_orthonormalize.defjvp
+@full_precision()
+def _orthonormalize_jvp(
+    slack: float, primals: tuple[Array, Array | None], tangents: tuple[Array, Array | None]
+) -> tuple[Basis, Basis]:
+    """Differentiate W (X X^H + ridge I) W^H = I, for a triangular W."""
+    Q, W, _ = basis = _orthonormalize(*primals, slack)
+    dX, d_ridge = tangents
+    moved = W @ dX
+    drift = moved @ adjoint(Q)
+    drift += adjoint(drift)
+    if d_ridge is not None:
+        drift += (d_ridge * W) @ adjoint(W)
+    correction = drift * (jnp.tri(len(W), dtype=W.dtype) - jnp.eye(len(W), dtype=W.dtype) / 2)
+    return basis, Basis(moved - correction @ Q, -correction @ W, np.zeros((), jax.dtypes.float0))

@@ -1,0 +1,79 @@
+"""The SVD of small matrices, made safe under vmap, on non-finite input and in derivatives."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import sequential_vmap
+
+from jaxcur.base.numerics import epsilon, full_precision
+from jaxcur.linalg.basics import adjoint, divide, unit_of
+
+SVD = tuple[Array, Array, Array]
+
+
+@jax.custom_jvp
+def svd(M: Array) -> SVD:
+    """The thin SVD (U, s, Vh). Derivatives leave out rotations among equal singular values."""
+
+    def factor(M: Array) -> SVD:
+        return lax.linalg.svd(M, full_matrices=False)
+
+    unit = unit_of(M)
+    finite = jnp.isfinite(M).all()
+    M = jnp.where(finite, M / unit, 0)  # LAPACK never returns from an Inf
+    # In jax 0.10, two batched LAPACK calls that run at once can deadlock the CPU's thread pool.
+    U, s, Vh = lax.platform_dependent(M, cpu=sequential_vmap(factor), default=factor)
+    return U, jnp.where(finite, s * unit, jnp.nan), Vh
+
+
+def _over_gaps(top: Array, s: Array) -> Array:
+    """top[i, j] / (s[j]^2 - s[i]^2), or zero where rounding hides the gap."""
+    gap = s - s[:, None]
+    return divide(top, jnp.where(abs(gap) > 8 * epsilon(s) * s[0], gap * (s + s[:, None]), 0))
+
+
+@svd.defjvp
+@full_precision()
+def _svd_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[SVD, SVD]:
+    U, values, Vh = svd(*primals)
+    unit = unit_of(values)
+    s, dM, V = values / unit, tangents[0] / unit, adjoint(Vh)
+    inverse = divide(1, jnp.where(s > epsilon(s) * s[0], s, 0))
+    moved_left, moved_right = dM @ V, adjoint(dM) @ U
+    P = adjoint(U) @ moved_left
+    phase = jnp.eye(len(s), dtype=s.dtype) * (P - adjoint(P)) * inverse / 2
+    dU = U @ (_over_gaps(P * s + adjoint(P * s), s) + phase) + (moved_left - U @ P) * inverse
+    dV = (
+        V @ _over_gaps(s[:, None] * P + adjoint(P) * s, s)
+        + (moved_right - V @ adjoint(P)) * inverse
+    )
+    return (U, values, Vh), (dU, jnp.diagonal(P).real * unit, adjoint(dV))
+
+
+def leading_projectors(M: Array, most: int, rtol: Array | float = 0) -> tuple[Array, Array]:
+    """Projectors onto the left and right singular vectors of M's `most` largest singular values.
+
+    Values up to `rtol` times the largest are left out too. First and second derivatives are exact
+    if there is a gap at the cut, even where values repeat on either side of it.
+    """
+    (m, n), size = M.shape, max(M.shape)
+    M = jnp.pad(M / unit_of(M), ((0, size - m), (0, size - n)))
+    U, s, Vh = svd(lax.stop_gradient(M))
+    keep = (jnp.arange(size) < most) & (s > rtol * s[0])
+    kept, across = jnp.diag(keep).astype(M.dtype), ~keep[:, None] & keep
+
+    # D is diagonal, yet carries M's tangent. Each Newton step for the tilts of its two singular
+    # subspaces leaves their value at zero and gains one order of derivative.
+    D = jnp.diag(s) + adjoint(U) @ (M - lax.stop_gradient(M)) @ adjoint(Vh)
+    X = Y = jnp.zeros_like(D)
+    for _ in range(2):
+        F, G = D @ (kept + Y), adjoint(D) @ (kept + X)
+        F, G = across * (F - X @ F), across * (G - Y @ G)
+        X += _over_gaps(F * s + s[:, None] * G, s)
+        Y += _over_gaps(G * s + s[:, None] * F, s)
+
+    def projector(vectors: Array, tilt: Array) -> Array:
+        basis = vectors @ (kept + tilt)
+        return basis @ (kept - adjoint(tilt) @ tilt) @ adjoint(basis)
+
+    return projector(U[:m], X), projector(adjoint(Vh)[:n], Y)

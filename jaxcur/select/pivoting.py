@@ -1,0 +1,72 @@
+"""Classical pivoting rules. Each is a score for the one loop in `linalg.pivoting`."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcur.base.numerics import epsilon
+from jaxcur.base.pytree import pytree
+from jaxcur.linalg.basics import adjoint, divide, energy
+from jaxcur.linalg.orthonormal import orthonormalize
+from jaxcur.linalg.pivoting import longest, pivot
+from jaxcur.linalg.svd import svd
+from jaxcur.select.projected import ProjectedSelector
+from jaxcur.sketch.projection import Projection
+
+
+@pytree
+class QR(ProjectedSelector):
+    """Column-pivoted QR: take the column with the longest residual."""
+
+    def pick(self, columns: Projection, count: int) -> Array:
+        return pivot(columns.inside, count, longest, outside=columns.outside)
+
+
+@pytree
+class Greedy(ProjectedSelector):
+    """Take the column that lowers the Frobenius error most (Farahat, Ghodsi and Kamel, 2011)."""
+
+    def pick(self, columns: Projection, count: int) -> Array:
+        rounding = columns.rounding()
+
+        def drop_in_error(residual: Array, outside: Array) -> Array:
+            # Lifting the residual to unit size keeps its fourth powers in range.
+            lift = divide(1, energy(residual) + outside.sum())
+            explained = (
+                residual.conj() * ((lift * residual @ adjoint(residual)) @ residual)
+            ).real.sum(0)
+            return divide(
+                jnp.maximum(explained, 0) + lift * outside * outside,
+                longest(residual, outside) + rounding,
+            )
+
+        return pivot(columns.inside, count, drop_in_error, outside=columns.outside)
+
+
+@pytree
+class Osinsky(ProjectedSelector):
+    """Take the column with the least tail for its leverage (Osinsky, 2023).
+
+    On an exact SVD, k such columns have at most k + 1 times the best squared error of rank k.
+    """
+
+    def pick(self, columns: Projection, count: int) -> Array:
+        basis = orthonormalize(columns.inside).vectors
+        _, s, rotation = svd(columns.inside @ adjoint(basis))
+        lead = min(count, len(s))
+        lead_then_tail = (
+            jnp.where(jnp.arange(len(s)) < lead, s > epsilon(s) * s[0], s)[:, None]
+            * rotation
+            @ basis
+        )
+        rounding = columns.rounding()
+
+        def leverage_over_tail(residual: Array, outside: Array) -> Array:
+            return divide(energy(residual[:lead], 0), longest(residual[lead:], outside) + rounding)
+
+        return pivot(
+            lead_then_tail,
+            count,
+            leverage_over_tail,
+            outside=columns.outside,
+            projected_rows=slice(lead),
+        )

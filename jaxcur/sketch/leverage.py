@@ -1,0 +1,95 @@
+"""Leverage scores: how much each column or row matters to the leading subspace."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxcur.base.checks import as_count, as_key, as_matrix, check_non_negative
+from jaxcur.base.numerics import epsilon
+from jaxcur.base.status import poison, raise_on_failure, settings_status
+from jaxcur.linalg.basics import energy, squared
+from jaxcur.linalg.orthonormal import orthonormalize
+from jaxcur.linalg.svd import svd
+from jaxcur.operators.entry import on_arrays
+from jaxcur.operators.operator import Operator
+from jaxcur.sketch.projection import Projection
+from jaxcur.sketch.subspace import row_basis, sketched_svd
+
+_POWER_STEPS = 2
+
+
+def leverage_scores(
+    A: ArrayLike,
+    rank: int,
+    key: Array | None = None,
+    *,
+    axis: int = 1,
+    exact: bool = False,
+    ridge: ArrayLike | None = None,
+) -> Array:
+    """One score in [0, 1] for each column (`axis=1`) or row (`axis=0`) of A.
+
+    A column's score is its squared norm in the leading `rank` right singular vectors. The scores
+    sum to `rank`, or to the numerical rank if that is lower.
+
+    Args:
+        A: an array of shape (..., m, n).
+        rank: the dimension of the subspace.
+        key: seeds the sketch. Without one, a fixed key is used.
+        axis: which of the last two axes is scored.
+        exact: factor all of A, not a sketch of `2 * rank + 10` directions.
+        ridge: give the ridge scores a_j^H (A A^H + ridge I)^+ a_j. `rank` then only sizes the
+            sketch, and should reach the number of squared singular values above the ridge.
+
+    >>> leverage_scores(jnp.diag(jnp.array([1.0, 3.0, 2.0])), 2).round(4).tolist()
+    [0.0, 1.0, 1.0]
+    """
+    A = as_matrix(A)
+    check_non_negative(ridge, "ridge")
+    scores, status = _leverage_scores(
+        A,
+        key=as_key(key),
+        ridge=ridge,
+        rank=as_count(rank, "rank", min(A.shape[-2:])),
+        of_rows=as_count(axis, "axis", 1, least=-2) % 2 == 0,
+        exact=bool(exact),
+    )
+    raise_on_failure(status)
+    return scores
+
+
+@on_arrays("rank", "of_rows", "exact")
+def _leverage_scores(
+    A: Operator, key: Array | None, ridge: Array | None, rank: int, of_rows: bool, exact: bool
+) -> tuple[Array, Array]:
+    A = A.T if of_rows else A
+    if ridge is None:
+        scores = _subspace_scores(A, rank, key, exact)
+    else:
+        scores = _ridge_scores(A, rank, key, exact, jnp.asarray(ridge, jnp.finfo(A.dtype).dtype))
+    status = jnp.maximum(A.status(), settings_status(ridge))
+    return poison(scores, status), status
+
+
+def _subspace_scores(A: Operator, rank: int, key: Array | None, exact: bool) -> Array:
+    if exact:
+        _, s, Vh = svd(A.rows(jnp.arange(A.shape[0])))
+    else:
+        _, s, Vh = sketched_svd(A, rank, key, rank + 10, _POWER_STEPS)
+    return (s[:rank] > 8 * epsilon(s) * s[0]).astype(s.dtype) @ squared(Vh[:rank])
+
+
+def _ridge_scores(A: Operator, rank: int, key: Array | None, exact: bool, ridge: Array) -> Array:
+    m, n = A.shape
+    if exact:
+        X = A.rows(jnp.arange(m))
+        if m > n:  # only X^H X matters, and a square factor has the same
+            X = orthonormalize(X.T).vectors.conj() @ X
+        return energy(orthonormalize(X, ridge).vectors, 0)
+
+    basis = row_basis(A.T, min(2 * rank + 10, m, n), key, _POWER_STEPS)
+    projection = Projection.of(A, A.coordinates(basis))
+    unit = A.energies.unit
+    eps = epsilon(ridge)
+    F, p = projection.ridge_projector(jnp.clip(ridge / unit / unit, eps**2, eps**-4))
+    return energy(F, 0) + p

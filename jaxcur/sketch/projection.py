@@ -1,0 +1,55 @@
+"""The columns of A as seen from a subspace: the small model that selection works on."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcur.base.numerics import epsilon
+from jaxcur.linalg.basics import energy
+from jaxcur.linalg.orthonormal import ROUGH, orthonormalize
+from jaxcur.operators.operator import Operator
+
+
+class Projection(NamedTuple):
+    """A^H A ~ inside^H inside + diag(outside), in units of `A.energies.unit`.
+
+    Attributes:
+        inside: each column's coordinates in the subspace.
+        outside: each column's squared distance from it. These parts are modelled as orthogonal.
+    """
+
+    inside: Array
+    outside: Array
+
+    @classmethod
+    def of(cls, A: Operator, coordinates: Array) -> Projection:
+        """From the coordinates of A's columns in an orthonormal basis."""
+        unit, _, total = A.energies
+        inside = coordinates * (1 / unit)
+        outside = total - energy(inside, 0)
+        return cls(inside, jnp.where(outside > 32 * epsilon(total) * total, outside, 0))
+
+    def rounding(self) -> Array:
+        """For each column, the squared length below which its residual means nothing."""
+        lengths = energy(self.inside, 0)
+        return (4 * epsilon(lengths)) ** 2 * (lengths + lengths.mean())
+
+    def tail(self, rank: int) -> Array:
+        """The energy that the first `rank` directions miss, or rounding's share if that is more."""
+        by_direction = energy(self.inside, 1)
+        rounding = epsilon(self.inside) ** 2
+        return self.outside.sum() + by_direction @ jnp.where(
+            jnp.arange(len(by_direction)) < rank, rounding, 1
+        )
+
+    def ridge_projector(self, ridge: Array) -> tuple[Array, Array]:
+        """(F, p) with F^H F + diag(p) = K (K + ridge I)^-1, where K is the model of A^H A.
+
+        Its diagonal holds the ridge leverage scores. This is Woodbury's identity.
+        """
+        weights = lax.rsqrt(self.outside + ridge)
+        whitened = orthonormalize(self.inside * weights, jnp.ones_like(ridge), slack=ROUGH).vectors
+        return whitened * (weights * jnp.sqrt(ridge)), self.outside * weights**2

@@ -1,0 +1,103 @@
+"""The range finder and the randomised SVD (Halko, Martinsson and Tropp, 2011)."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxcur.base.checks import as_count, as_key, as_matrix
+from jaxcur.base.noise import random_uniform
+from jaxcur.base.status import poison, raise_on_failure
+from jaxcur.linalg.basics import adjoint, energy
+from jaxcur.linalg.orthonormal import ROUGH, TIGHT, orthonormalize
+from jaxcur.linalg.svd import SVD, svd
+from jaxcur.operators.entry import on_arrays
+from jaxcur.operators.operator import Operator
+from jaxcur.sketch.embeddings import mix_rows
+
+
+def row_basis(
+    A: Operator, size: int, key: Array | None, power_steps: int, slack: float = TIGHT
+) -> Array:
+    """Orthonormal rows near A's leading row space, from 1 + 2 power_steps passes over A.
+
+    Rows beyond A's numerical rank are zero.
+    """
+
+    def power_step(_: Array, basis: Array) -> Array:
+        column_basis = orthonormalize(A.T.coordinates(basis), slack=ROUGH).vectors
+        return orthonormalize(A.coordinates(column_basis), slack=slack).vectors
+
+    basis = orthonormalize(mix_rows(A, size, key), slack=slack).vectors
+    return lax.fori_loop(0, power_steps, power_step, basis) if power_steps else basis
+
+
+def _completed(basis: Array) -> Array:
+    """Replace rows of zeros by further orthonormal rows."""
+    filler = random_uniform(None, 3, basis.shape, basis.real.dtype)
+    return orthonormalize(jnp.where(energy(basis, 1)[:, None] > 0, basis, filler)).vectors
+
+
+def range_finder(
+    A: ArrayLike, size: int, key: Array | None = None, *, power_steps: int = 2
+) -> Array:
+    """Orthonormal columns Q, of shape (..., m, size), with A ~ Q Q^H A.
+
+    Each power step costs two more passes over A, and helps where singular values decay slowly.
+
+    >>> range_finder(jnp.ones((30, 20)), 4).shape
+    (30, 4)
+    """
+    A = as_matrix(A)
+    size = as_count(size, "size", min(A.shape[-2:]))
+    power_steps = as_count(power_steps, "power_steps", least=0)
+    Q, status = _range_finder(A, key=as_key(key), size=size, power_steps=power_steps)
+    raise_on_failure(status)
+    return Q
+
+
+@on_arrays("size", "power_steps")
+def _range_finder(
+    A: Operator, key: Array | None, size: int, power_steps: int
+) -> tuple[Array, Array]:
+    return poison(_completed(row_basis(A.T, size, key, power_steps)).T, A.status()), A.status()
+
+
+def sketched_svd(
+    A: Operator, rank: int, key: Array | None, oversample: int, power_steps: int
+) -> SVD:
+    """The leading singular triplets of A's projection onto a sketched row space."""
+    right = _completed(row_basis(A, min(rank + oversample, *A.shape), key, power_steps))
+    coordinates = A.T.coordinates(right)
+    left = _completed(orthonormalize(coordinates).vectors)
+    U, s, Vh = svd((coordinates @ adjoint(left)).T)
+    return left.T @ U[:, :rank], s[:rank], Vh[:rank] @ right
+
+
+def randomized_svd(
+    A: ArrayLike, rank: int, key: Array | None = None, *, oversample: int = 10, power_steps: int = 2
+) -> SVD:
+    """The leading `rank` singular triplets (U, s, Vh), with A ~ (U * s) @ Vh.
+
+    The sketch has `rank + oversample` rows, and A is read 2 + 2 power_steps times.
+
+    >>> U, s, Vh = randomized_svd(jnp.diag(jnp.array([1.0, 3.0, 2.0])), 2)
+    >>> s.round(4).tolist()
+    [3.0, 2.0]
+    """
+    A = as_matrix(A)
+    triplets, status = _randomized_svd(
+        A,
+        key=as_key(key),
+        rank=as_count(rank, "rank", min(A.shape[-2:])),
+        oversample=as_count(oversample, "oversample", least=0),
+        power_steps=as_count(power_steps, "power_steps", least=0),
+    )
+    raise_on_failure(status)
+    return triplets
+
+
+@on_arrays("rank", "oversample", "power_steps")
+def _randomized_svd(
+    A: Operator, key: Array | None, rank: int, oversample: int, power_steps: int
+) -> tuple[SVD, Array]:
+    return poison(sketched_svd(A, rank, key, oversample, power_steps), A.status()), A.status()
