@@ -10,20 +10,39 @@ from jax import Array
 
 from jaxcur.base.status import ErrorKind
 from jaxcur.cores.factors import Factors
+from jaxcur.linalg.orthonormal import Basis, orthonormalize
 from jaxcur.operators.operator import Operator
 
 
+class ColumnFit(NamedTuple):
+    """An orthonormal basis of the chosen columns, and the coordinates of A's columns in it."""
+
+    basis: Basis
+    coordinates: Array
+
+    @classmethod
+    def of(cls, A: Operator, Ct: Array, ridge: Array | None = None) -> ColumnFit:
+        basis = orthonormalize(Ct, ridge)
+        return cls(basis, A.coordinates(basis.vectors))
+
+
 class Cross(NamedTuple):
-    """The chosen rows and columns of A. `Ct` is C transposed: one chosen column in each row."""
+    """The chosen rows and columns of A.
+
+    Attributes:
+        Ct: C transposed, with one chosen column in each row.
+        column_fit: if the selector has made this pass over A already. It carries no derivative.
+    """
 
     rows: Array
     cols: Array
     R: Array
     Ct: Array
+    column_fit: ColumnFit | None = None
 
     @classmethod
-    def of(cls, A: Operator, rows: Array, cols: Array) -> Cross:
-        return cls(rows, cols, A.rows(rows), A.T.rows(cols))
+    def of(cls, A: Operator, rows: Array, cols: Array, column_fit: ColumnFit | None) -> Cross:
+        return cls(rows, cols, A.rows(rows), A.T.rows(cols), column_fit)
 
     @property
     def T(self) -> Cross:

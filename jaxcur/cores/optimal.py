@@ -1,15 +1,16 @@
 """The cores that minimise the Frobenius error, in one pass over A."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxcur.base.checks import check_non_negative
-from jaxcur.base.numerics import epsilon
+from jaxcur.base.numerics import epsilon, full_precision
 from jaxcur.base.pytree import pytree
 from jaxcur.base.status import ErrorKind
-from jaxcur.cores.core import Core, Cross, Fit, real_setting
+from jaxcur.cores.core import ColumnFit, Core, Cross, Fit, real_setting
 from jaxcur.cores.factors import Factors
 from jaxcur.linalg.basics import adjoint, divide, energy, root
 from jaxcur.linalg.orthonormal import Basis, orthonormalize
@@ -17,34 +18,42 @@ from jaxcur.linalg.svd import leading_projectors
 from jaxcur.operators.operator import Operator
 
 
-class RowFit(NamedTuple):
-    """An orthonormal basis of the chosen rows, and every row of A in it (one in each column)."""
-
-    basis: Basis
-    coordinates: Array
-
-
-def fit_rows(A: Operator, R: Array, ridge: Array | None = None) -> RowFit:
-    """The core's one pass over A. A selector may call it too: XLA then computes it once."""
-    basis = orthonormalize(R, ridge)
-    return RowFit(basis, A.T.coordinates(basis.vectors))
-
-
 class TwoSidedFit(NamedTuple):
-    """A in orthonormal bases of both the chosen columns and the chosen rows."""
+    """A in orthonormal bases of the chosen columns and the chosen rows."""
 
     columns: Basis
-    rows: RowFit
+    rows: Basis
     core: Array
 
     @property
     def factors(self) -> Factors:
-        return Factors(self.columns.vectors.T, self.core, self.rows.basis.vectors)
+        return Factors(self.columns.vectors.T, self.core, self.rows.vectors)
 
 
 def fit_both(A: Operator, cross: Cross, ridge: Array | None = None) -> TwoSidedFit:
-    columns, rows = orthonormalize(cross.Ct, ridge), fit_rows(A, cross.R, ridge)
-    return TwoSidedFit(columns, rows, columns.vectors.conj() @ rows.coordinates.T)
+    """One pass over A, or none if the selector has made it."""
+    if cross.column_fit is not None and ridge is None:
+        columns, coordinates = _reuse(A, cross.Ct, cross.column_fit)
+    elif A.shape[0] > A.shape[1]:
+        columns, coordinates = ColumnFit.of(A, cross.Ct, ridge)
+    else:  # contract the longer axis first
+        rows, coordinates = ColumnFit.of(A.T, cross.R, ridge)
+        columns = orthonormalize(cross.Ct, ridge)
+        return TwoSidedFit(columns, rows, columns.vectors.conj() @ coordinates.T)
+    rows = orthonormalize(cross.R, ridge)
+    return TwoSidedFit(columns, rows, coordinates @ adjoint(rows.vectors))
+
+
+@jax.custom_jvp
+def _reuse(A: Operator, Ct: Array, known: ColumnFit) -> ColumnFit:
+    """The known value of `ColumnFit.of(A, Ct)`, with that function's derivative."""
+    return known
+
+
+@_reuse.defjvp
+@full_precision()
+def _reuse_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[ColumnFit, ColumnFit]:
+    return _reuse(*primals), jax.jvp(ColumnFit.of, primals[:2], tangents[:2])[1]
 
 
 @pytree
@@ -64,7 +73,7 @@ class Optimal(Core):
         M = both.core / A.energies.unit
         explained = energy(M)
         if self.ridge is not None:  # the bases are then shorter than orthonormal
-            left, right = both.columns.vectors.conj(), both.rows.basis.vectors
+            left, right = both.columns.vectors.conj(), both.rows.vectors
             product = (left @ adjoint(left)) @ M @ (right @ adjoint(right))
             explained = 2 * explained - jnp.vdot(M, product).real
         return _report(A, cross, both, explained)
@@ -92,6 +101,6 @@ def _report(A: Operator, cross: Cross, both: TwoSidedFit, explained: Array) -> F
         both.factors,
         rel_error=root(jnp.where(resolved, missed, jnp.maximum(missed, 0) + rounding)),
         error_kind=jnp.where(resolved, ErrorKind.EXACT.value, ErrorKind.UPPER_BOUND.value),
-        rank=jnp.minimum(both.columns.rank, both.rows.basis.rank),
+        rank=jnp.minimum(both.columns.rank, both.rows.rank),
         status=A.status(),
     )

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcur.base.checks import check_non_negative
+from jaxcur.base.noise import random_uniform
 from jaxcur.base.pytree import pytree
 from jaxcur.base.status import ErrorKind, finite_status
 from jaxcur.cores.core import Core, Cross, Fit, real_setting
@@ -14,6 +15,8 @@ from jaxcur.linalg.basics import divide, energy, root, take, unit_of
 from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.linalg.svd import leading_projectors
 from jaxcur.operators.operator import Operator
+
+_PROBES = 32
 
 
 @pytree
@@ -67,15 +70,18 @@ class Skeleton(Core):
             to_left, to_right = column_side @ to_left, to_right @ row_side
             found_rank = jnp.minimum(found_rank, jnp.trace(row_side).real.round().astype(jnp.int32))
         core = unit * jnp.eye(len(Wt), dtype=R.dtype)
-        factors = Factors((cross.Ct.T / unit) @ to_left, core, to_right @ R)
+        factors = Factors((cross.Ct * (1 / unit)).T @ to_left, core, to_right @ R)
         rel_error = jnp.where(len(R) > found_rank, root(noise), 1)
         return Fit(factors, rel_error, ErrorKind.UNVERIFIED, found_rank, finite_status(R, cross.Ct))
 
 
 def _noise_share(R: Array, basis: Array, rank: Array) -> Array:
     """The share of R's energy that regression on W cannot explain, by degrees of freedom."""
+    total, n = energy(R), R.shape[1]
+    if n > 4 * _PROBES:  # random combinations of the columns tell as much
+        R = R @ random_uniform(None, 5, (n, _PROBES), total.dtype) * (3 / _PROBES) ** 0.5
     misfit = energy(R - basis.T @ (basis.conj() @ R))
-    return jnp.minimum(divide(misfit * len(R), energy(R) * (len(R) - rank)), 1)
+    return jnp.minimum(divide(misfit * len(R), total * (len(R) - rank)), 1)
 
 
 def _fitted_ridge(Wt: Array, noise: Array) -> Array:

@@ -161,7 +161,7 @@ def fit_core(
     A: Operator, choice: Choice, core: Core, rank: int, key: Array | None, dtype: DTypeLike
 ) -> CUR:
     """Fit the core and assemble the result. C and R go back to `dtype` if that is floating."""
-    cross = Cross.of(A, choice.rows, choice.cols)
+    cross = Cross.of(A, choice.rows, choice.cols, choice.column_fit)
     fit = core.fit(A, cross, rank, key)
     status = jnp.maximum(jnp.maximum(choice.status, fit.status), settings_status(core))
     factors, rel_error = poison((fit.factors, fit.rel_error), status)

@@ -14,10 +14,12 @@ from jaxcur.cores.optimal import fit_both
 from jaxcur.decompose.cur import Plan, fit_core
 from jaxcur.decompose.result import CUR
 from jaxcur.linalg.basics import adjoint
+from jaxcur.linalg.norms import residual_energy
 from jaxcur.operators.dense import Dense
 from jaxcur.operators.entry import on_arrays
 from jaxcur.operators.operator import Operator
 from jaxcur.select import Selector
+from jaxcur.select.selector import Choice
 
 
 def reconstruction_loss(A: ArrayLike, approx: CUR | Factors) -> Array:
@@ -60,9 +62,9 @@ def cur_loss(
     Derivatives are exact at the chosen indices while C and R have full numerical rank. Elsewhere
     they are finite, and hold the rank fixed.
 
-    >>> jax.grad(cur_loss)(jnp.diag(jnp.array([2.0, 1.0])), 1).diagonal().round(2).tolist() == [
-    ...     float(jnp.float32(x)) for x in (-0.16, 0.32)]
-    True
+    >>> gradient = jax.grad(cur_loss)(jnp.diag(jnp.array([2.0, 1.0])), 1)
+    >>> [round(x, 4) for x in gradient.diagonal().tolist()]
+    [-0.16, 0.32]
     """
     A = as_matrix(A)
     loss, status = _cur_loss(A, plan=Plan.checked(A.shape, rank, key, method, core, n_cols, n_rows))
@@ -79,7 +81,7 @@ def _reconstruction_loss(A: Dense, factors: Factors) -> tuple[Array, Array]:
 def _cur_loss(A: Dense, plan: Plan) -> tuple[Array, Array]:
     choice = plan.choose(A)
     if isinstance(plan.core, Optimal) and plan.core.ridge is None:
-        loss, status = _optimal_loss(A.array, choice.rows, choice.cols), A.status()
+        loss, status = _optimal_loss(A.array, choice), A.status()
     else:
         d = fit_core(A, choice, plan.core, plan.rank, plan.key, A.dtype)
         loss, status = _loss(A, d.factors), d.info.status
@@ -94,32 +96,33 @@ def _denominator(A: Operator) -> Array:
 
 def _loss(A: Dense, factors: Factors) -> Array:
     unit = A.energies.unit
-    return A.distance_to(factors.left, (factors.core / unit) @ factors.right) / _denominator(A)
+    right = (factors.core / unit) @ factors.right
+    return residual_energy(A.array, 1 / unit, factors.left, right) / _denominator(A)
 
 
 @jax.custom_jvp
-def _optimal_loss(array: Array, rows: Array, cols: Array) -> Array:
+def _optimal_loss(array: Array, choice: Choice) -> Array:
     A = Dense.of(array)
-    return _loss(A, fit_both(A, Cross.of(A, rows, cols)).factors)
+    return _loss(A, fit_both(A, Cross.of(A, choice.rows, choice.cols, choice.column_fit)).factors)
 
 
 @_optimal_loss.defjvp
 @full_precision()
 def _optimal_loss_jvp(
-    primals: tuple[Array, ...], tangents: tuple[Array, ...]
+    primals: tuple[Array, Choice], tangents: tuple[Array, Choice]
 ) -> tuple[Array, Array]:
     """With E = A - C U R, half the change in ||E||^2 is <E, dA - dC U R - C U dR>.
 
     U is optimal, so its own change drops out and no factorisation is differentiated.
     """
-    array, rows, cols = primals
+    array, (rows, cols, _, column_fit) = primals
     A = Dense.of(array)
-    both = fit_both(A, Cross.of(A, rows, cols))
+    both = fit_both(A, Cross.of(A, rows, cols, column_fit))
     loss, unit, total = _loss(A, both.factors), A.energies.unit, _denominator(A)
-    (Qc, Wc, _), (Qr, Wr, _), M = both.columns, both.rows.basis, both.core / unit
+    (Qc, Wc, _), (Qr, Wr, _), M = both.columns, both.rows, both.core / unit
 
     # E (U R)^H transposed, and (C U)^H E, for U = Wc^T M Wr. They need E only in the two bases.
-    on_columns = adjoint(Wc * unit) @ M.conj() @ (both.rows.coordinates / unit - M.T @ Qc)
+    on_columns = adjoint(Wc * unit) @ M.conj() @ (A.T.coordinates(Qr) / unit - M.T @ Qc)
     on_rows = adjoint(M @ (Wr * unit)) @ (A.coordinates(Qc) / unit - M @ Qr)
     gradient = (1 - loss) * (array / unit) - Qc.T @ (M @ Qr)
     gradient = gradient.at[rows].subtract(on_rows).at[:, cols].subtract(on_columns.T)

@@ -81,6 +81,6 @@ def _checked(
 def _select(
     A: Operator, key: Array | None, selector: Selector, count: int, rank: int, axis: int
 ) -> Selection:
-    indices, status = selector.choose_rows((A.T if axis == -1 else A).frozen(), count, rank, key)
+    indices, status = selector.choose_columns((A if axis == -1 else A.T).frozen(), count, rank, key)
     weights = poison(jnp.ones(count, jnp.finfo(A.dtype).dtype), status)
     return Selection(indices, weights, jnp.ones(count, bool), status)

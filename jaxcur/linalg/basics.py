@@ -21,6 +21,11 @@ def energy(X: Array, axis: int | None = None) -> Array:
     return squared(X).sum(axis)
 
 
+def inner(X: Array, Y: Array) -> Array:
+    """The real part of the inner product of two vectors, or of matching columns."""
+    return (X.conj() * Y).real.sum(0)
+
+
 def divide(top: ArrayLike, bottom: Array) -> Array:
     """top / bottom, or zero where bottom is zero, with finite derivatives."""
     return jnp.where(bottom == 0, 0, top / jnp.where(bottom == 0, 1, bottom))
@@ -46,6 +51,11 @@ def take(X: Array, indices: Array, axis: int = 0) -> Array:
     return at.get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
+def put(X: Array, index: Array, value: Array) -> Array:
+    """X with X[index] replaced, for one index known to be in range."""
+    return lax.dynamic_update_index_in_dim(X, value, index, 0, allow_negative_indices=False)
+
+
 def argmax(scores: Array) -> Array:
     """The first largest entry's position, as int32; in range even if there are NaNs."""
     # Two plain reductions vectorise, best of all on floats. The paired one in jnp.argmax does not.
@@ -61,7 +71,7 @@ def diagonal(X: Array) -> Array:
 
 
 def transposed(X: Array) -> Array:
-    """X.T in memory. Fused into a gather or a product, a transpose can cost several times more."""
+    """X.T in memory. Folded into a product, a transpose can make XLA copy the other operand."""
     return lax.optimization_barrier(lax.optimization_barrier(X).T)
 
 

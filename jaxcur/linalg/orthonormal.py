@@ -13,7 +13,7 @@ from jaxcur.base.numerics import epsilon, full_precision
 from jaxcur.linalg.basics import adjoint, diagonal, energy, unit_of
 from jaxcur.linalg.cholesky import inverse_cholesky
 
-TIGHT, ROUGH = 4, 200  # values of `slack`: for a result, and for choosing indices
+TIGHT, ROUGH = 4, 20_000  # values of `slack`: for a result, and for choosing indices
 _MOST_PASSES = 8  # each pass resolves about half of the digits, so four are the most in practice
 
 

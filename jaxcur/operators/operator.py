@@ -3,33 +3,14 @@
 from __future__ import annotations
 
 import abc
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxcur.base.status import finite_status
-
-
-class Energies(NamedTuple):
-    """Squared norms of the rows and columns of A / unit, where `unit` keeps them in range."""
-
-    unit: Array
-    rows: Array
-    columns: Array
-
-
-class SparseRows(NamedTuple):
-    """A sparse matrix S, given as the terms of S @ A = sum(weights[t, :, None] * A[sources[t]])."""
-
-    sources: Array
-    weights: Array
-
-    def to_dense(self, width: int) -> Array:
-        size = self.sources.shape[1]
-        zeros = jnp.zeros((size, width), self.weights.dtype)
-        return zeros.at[jnp.arange(size), self.sources].add(self.weights)
+from jaxcur.linalg.norms import Energies
+from jaxcur.linalg.sparse_rows import SparseRows
 
 
 class Operator(abc.ABC):

@@ -8,7 +8,7 @@ from jaxcur.base.status import finite_status
 from jaxcur.linalg.lu import lu_pivots
 from jaxcur.operators.operator import Operator
 from jaxcur.select.selector import Choice, Selector
-from jaxcur.sketch.embeddings import mix_rows, sparse_stage
+from jaxcur.sketch.mixing import mix_rows, sparse_stage
 
 
 @pytree
@@ -18,10 +18,10 @@ class LU(Selector):
     It reads A once. Its pivots are nested, so the shorter list is a prefix of a longer one.
     """
 
-    def choose_rows(
+    def choose_columns(
         self, A: Operator, count: int, rank: int, key: Array | None
     ) -> tuple[Array, Array]:
-        sketch = mix_rows(A.T, count, key)
+        sketch = mix_rows(A, count, key)
         return lu_pivots(sketch), finite_status(sketch)
 
     def choose_cross(
@@ -29,13 +29,15 @@ class LU(Selector):
     ) -> Choice:
         # A sparse sketch is quickest from the left, and a dense one from the right.
         if sparse_stage(A.shape[0], max(n_rows, n_cols)):
-            return self._rows_then_columns(A.T, n_cols, n_rows, key).T
-        return self._rows_then_columns(A, n_rows, n_cols, key)
+            return self._columns_then_rows(A, n_rows, n_cols, key)
+        return self._columns_then_rows(A.T, n_cols, n_rows, key).T
 
-    def _rows_then_columns(
+    def _columns_then_rows(
         self, A: Operator, n_rows: int, n_cols: int, key: Array | None
     ) -> Choice:
-        count = min(max(n_rows, n_cols), A.shape[0])
-        rows, status = self.choose_rows(A, count, count, key)
-        R = A.rows(jnp.resize(rows, n_cols))
-        return Choice(rows[:n_rows], lu_pivots(R), status)
+        count = min(max(n_rows, n_cols), A.shape[1])
+        cols, status = self.choose_columns(A, count, count, key)
+        Ct = A.T.rows(cols[:n_cols])  # the core gathers the same, so XLA does it once
+        if n_rows > n_cols:
+            Ct = jnp.concatenate([Ct, A.T.rows(jnp.resize(cols, n_rows)[n_cols:])])
+        return Choice(lu_pivots(Ct[:n_rows]), cols[:n_cols], status)

@@ -8,85 +8,100 @@ from jax import Array, lax
 
 from jaxcur.base.checks import as_count
 from jaxcur.base.pytree import pytree, static
-from jaxcur.cores.optimal import fit_rows
-from jaxcur.linalg.basics import adjoint
+from jaxcur.cores.core import ColumnFit
+from jaxcur.linalg.basics import adjoint, divide, unit_of
 from jaxcur.linalg.orthonormal import ROUGH, orthonormalize
 from jaxcur.operators.operator import Operator
 from jaxcur.select.selector import Choice, Selector
 from jaxcur.select.swaps import improve_by_swaps
+from jaxcur.sketch.mixing import shortened
 from jaxcur.sketch.projection import Projection
 from jaxcur.sketch.subspace import row_basis
 
-_SPARE = 8  # directions beyond the count, which show a rule what each choice leaves behind
+
+def _with_spare(count: int) -> int:
+    """A few more directions show a rule what each choice leaves behind. Products like eights."""
+    return (count + 13) // 8 * 8
 
 
 @pytree
 class ProjectedSelector(Selector):
-    """Choose rows from their coordinates in a sketched row space, then columns to match them.
+    """Choose columns on a sketch of A, then the rows that best complete them.
 
-    What the rows explain is A R^+ R, so the columns are chosen from their coordinates in its range.
-    Those cost only one more pass over A, as the optimal core needs A R^+ anyway.
+    What the columns explain is C C^+ A, so the rows are chosen from their coordinates in its row
+    space. Those cost only one more pass over A, as the optimal core needs C^+ A anyway.
 
     Attributes:
-        width: the sketch has `width * count + 8` directions.
-        power_steps: each sharpens the sketch with two more passes over A.
+        width: the rule sees about `width * count + 8` directions, from a sketch twice as tall.
         swap_sweeps: how often to improve each side by exchanging indices.
     """
 
-    width: float = static(default=1.5)
-    power_steps: int = static(default=0)
+    width: float = static(default=1)
     swap_sweeps: int = static(default=0)
 
     def __post_init__(self) -> None:
         if not (isinstance(self.width, int | float) and 1 <= self.width < math.inf):
             raise ValueError(f"width must be a finite number of at least 1, got {self.width!r}.")
-        as_count(self.power_steps, "power_steps", least=0)
         as_count(self.swap_sweeps, "swap_sweeps", least=0)
 
     @abc.abstractmethod
     def pick(self, columns: Projection, count: int) -> Array:
         """The rule itself: `count` distinct columns."""
 
-    def choose_rows(
+    def choose_columns(
         self, A: Operator, count: int, rank: int, key: Array | None
     ) -> tuple[Array, Array]:
-        candidates = Projection.of(A.T, A.T.coordinates(self._basis(A, max(count, rank), key)))
-        rows = self.pick(candidates, count)
+        columns, _ = self._sketched_columns(A, max(count, rank), key)
+        cols = self.pick(columns, count)
         if self.swap_sweeps:
-            everything = candidates.inside @ adjoint(orthonormalize(candidates.inside).vectors)
-            rows = lax.fori_loop(
-                0,
-                self.swap_sweeps,
-                lambda _, rows: improve_by_swaps(candidates, everything, rows),
-                rows,
+            target = columns.inside @ adjoint(orthonormalize(columns.inside).vectors)
+            cols = lax.fori_loop(
+                0, self.swap_sweeps, lambda _, cols: improve_by_swaps(columns, target, cols), cols
             )
-        return rows, A.status()
+        return cols, A.status()
 
     def choose_both(
         self, A: Operator, n_rows: int, n_cols: int, rank: int, key: Array | None
     ) -> Choice:
-        right = self._basis(A, max(n_rows, n_cols, rank), key)
+        columns, right = self._sketched_columns(A, max(n_rows, n_cols, rank), key)
+        cols = self.pick(columns, n_cols)
+        fit = ColumnFit.of(A, A.T.rows(cols))
+        spare = right[n_cols : _with_spare(max(n_rows, n_cols))]
+        rows = self.pick(_rows_facing(A, fit, spare)[0], n_rows)
+        if not self.swap_sweeps:
+            return Choice(rows, cols, A.status(), fit)
+
         left = A.T.coordinates(right)
-        rows = self.pick(Projection.of(A.T, left), n_rows)
-        spare = left[n_rows : max(n_rows, n_cols) + _SPARE]
-        cols = self.pick(_facing(A, rows, spare)[0], n_cols)
+
+        def improve_rows(A: Operator, rows: Array, cols: Array, spare: Array) -> Array:
+            return improve_by_swaps(*_rows_facing(A, ColumnFit.of(A, A.T.rows(cols)), spare), rows)
 
         def sweep(_: Array, indices: tuple[Array, Array]) -> tuple[Array, Array]:
             rows, cols = indices
-            rows = improve_by_swaps(*_facing(A.T, cols, right), rows)
-            return rows, improve_by_swaps(*_facing(A, rows, left), cols)
+            cols = improve_rows(A.T, cols, rows, left)
+            return improve_rows(A, rows, cols, right), cols
 
-        if self.swap_sweeps:
-            rows, cols = lax.fori_loop(0, self.swap_sweeps, sweep, (rows, cols))
-        return Choice(rows, cols, A.status())
+        return Choice(*lax.fori_loop(0, self.swap_sweeps, sweep, (rows, cols)), A.status())
 
-    def _basis(self, A: Operator, count: int, key: Array | None) -> Array:
-        size = min(int(self.width * count) + _SPARE, *A.shape)
-        return row_basis(A, size, key, self.power_steps, slack=ROUGH)
+    def _sketched_columns(
+        self, A: Operator, count: int, key: Array | None
+    ) -> tuple[Projection, Array]:
+        """A model of the columns from one pass over A, and a rough basis of the leading rows."""
+        wanted = int(self.width * count)
+        sketch = shortened(A, max(2 * wanted + 32, min(96, A.shape[0] // 4)), key)
+        right = row_basis(
+            sketch, min(_with_spare(wanted), *A.shape), key, power_steps=0, slack=ROUGH
+        )
+        left = orthonormalize(sketch.T.coordinates(right), slack=ROUGH).vectors
+        # The true norms are cheap, and on a flat spectrum they matter more than the sketch.
+        correction = divide(A.energies.columns, sketch.energies.columns)
+        return Projection.of(sketch, sketch.coordinates(left)).stretched(correction), right
 
 
-def _facing(A: Operator, rows: Array, spare: Array) -> tuple[Projection, Array]:
-    """A's columns, and the part of A that `rows` explain, in a basis of that part and `spare`."""
-    explained = fit_rows(A, A.rows(rows)).coordinates
-    basis = orthonormalize(jnp.concatenate([explained, spare]), slack=ROUGH).vectors
-    return Projection.of(A, A.coordinates(basis)), basis.conj() @ explained.T / A.energies.unit
+def _rows_facing(A: Operator, fit: ColumnFit, spare: Array) -> tuple[Projection, Array]:
+    """A's rows, and what the chosen columns explain, in a basis of the latter and of `spare`."""
+    explained = fit.coordinates / A.energies.unit
+    basis = orthonormalize(
+        jnp.concatenate([explained, spare / unit_of(spare)]), slack=ROUGH
+    ).vectors
+    return Projection.of(A.T, A.T.coordinates(basis)), basis.conj() @ explained.T

@@ -1,4 +1,4 @@
-"""Greedy selection on the ridge projector, in blocks.
+"""Greedy selection on the ridge projector.
 
 Let K = A^H A and P = K (K + ridge I)^-1. If the remaining columns were drawn from the determinantal
 process with kernel P, the expected squared error would be `ridge` times the trace of P's Schur
@@ -6,8 +6,8 @@ complement on the columns chosen so far. Each step takes the column that lowers 
 (P^2)_jj / P_jj. A large ridge gives plain greedy selection, which wins on slow decay, and a small
 one approaches Osinsky's rule, which wins on fast decay. A ridge at the level of the tail does both.
 
-P's eigenvalues lie in [0, 1] however A is conditioned, so its entries can be downdated safely. That
-lets several steps run on a shortlist before all scores are brought up to date by one product.
+P's eigenvalues lie in [0, 1] however A is conditioned, so its entries can be downdated safely, and
+a step reads the candidates only once.
 """
 
 from typing import NamedTuple
@@ -15,16 +15,16 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcur.base.noise import random_uniform
 from jaxcur.base.pytree import pytree
-from jaxcur.linalg.basics import adjoint, argmax, energy, even_blocks, squared, take
+from jaxcur.linalg.basics import adjoint, argmax, energy, inner, put, take
 from jaxcur.select.projected import ProjectedSelector
 from jaxcur.sketch.projection import Projection
 
-_RIDGE = 2  # times the tail's energy per chosen column; the error varies little from 1 to 10
-_SHORTLIST = 64
-_BLOCK = 16
-_GOOD_ENOUGH = 0.8  # a round ends once its best gain falls below this share of the best left out
-_BLUR = 1e-3  # added to P_jj, relative to its first value, so that rounding cannot win a pick
+_RIDGE = 3.5  # times the tail's energy per chosen column; the error varies little from 2 to 10
+_BLUR = 3e-4  # added to P_jj, relative to its first value, so that rounding cannot win a pick
+_POOL = 2048  # the fewest candidates that a wide matrix is thinned to
+_SPENT = 0.1  # a pool is drawn again once its best gain falls to this share of its first
 
 
 @pytree
@@ -34,130 +34,112 @@ class RidgeGreedy(ProjectedSelector):
     def pick(self, columns: Projection, count: int) -> Array:
         tail = columns.tail(count)
         F, p = columns.ridge_projector(jnp.where(tail > 0, _RIDGE * tail / count, 1))
-        G = F @ adjoint(F)
-        inside = energy(F, 0)
-        norms = (F.conj() * (G @ F)).real.sum(0) + (2 * inside + p) * p
-        diagonal = inside + p
-        blurred = diagonal + _BLUR * (diagonal + diagonal.mean())
-        if len(p) <= max(_SHORTLIST, count):
-            K, H = _kernels(F, F, G @ F, p)
-            return _steps(K, H, norms, blurred, jnp.ones(len(p), bool), -1, count).picks
-        return _in_rounds(F, p, G, norms, blurred, count)
+        G, n = F @ adjoint(F), len(p)
+        history = jnp.zeros((count, 2, len(F)), F.dtype)
+        pool_size = max(_POOL, n // 16, 4 * count)
+        if 2 * n > 3 * pool_size:
+            return _pick_from_pools(F, p, G, history, pool_size)
+
+        pool = _Pool(F, G @ F, p)
+
+        def step(state: tuple[Array, _Scores], t: Array) -> tuple[tuple[Array, _Scores], Array]:
+            history, scores, j = pool.step(t, *state)
+            return (history, scores), j
+
+        return lax.scan(step, (history, pool.first_scores()), jnp.arange(count))[1]
 
 
-class _Block(NamedTuple):
-    """The steps of one round. Row t of `weights` combines P's columns into Cholesky vector t."""
+class _Scores(NamedTuple):
+    """The diagonals of P^2 and P, now. The former is -inf at the columns already chosen."""
 
-    picks: Array
-    weights: Array
-    count: Array
+    of_square: Array
+    of_projector: Array
 
-
-def _gains(norms: Array, diagonal: Array, free: Array) -> Array:
-    return jnp.where(free, jnp.maximum(norms, 0) / (abs(diagonal) + 1e-30), -1)
+    def gains(self) -> Array:
+        return self.of_square / abs(self.of_projector)
 
 
-def _kernels(F: Array, NF: Array, GNF: Array, p: Array) -> tuple[Array, Array]:
-    """P and P^2 among some columns, for P = F^H N F + diag(p) and G = F F^H."""
-    inside = adjoint(NF) @ F
-    return inside + jnp.diag(p), adjoint(NF) @ GNF + inside * (p + p[:, None]) + jnp.diag(p * p)
+class _Pool(NamedTuple):
+    """Candidates, with P = F^H F + diag(p) and GF = G F for the Gram matrix G of all of F.
 
-
-def _steps(
-    K: Array, H: Array, norms: Array, diagonal: Array, free: Array, least: Array | float, count: int
-) -> _Block:
-    """Up to `count` steps among the columns on which P is K and P^2 is H.
-
-    A step turns K into K - z^H z and H into H - z^H y - y^H z. Only the vectors are stored, and
-    only the row of each pick is brought up to date.
+    A step takes u u^H from the identity between F^H and F, and u v^H + v u^H from G. The history
+    holds each step's u^H and v^H, and is applied only to the column being picked.
     """
-    size = len(K)
-    position = jnp.arange(size)
 
-    def step(t: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        Z, Y, norms, diagonal, free, picks = state
-        gains = _gains(norms, diagonal, free)
-        j = argmax(gains)
-        accepted = (take(gains, j) >= least) | (t == 0)
-        z_j, y_j = take(Z, j, 1).conj(), take(Y, j, 1).conj()
-        k_row = jnp.concatenate([take(K, j), position == j]) - z_j @ Z
-        h_row = take(H, j) - z_j @ Y - y_j @ Z[:, :size]
-        pivot = take(k_row, j).real
-        usable = accepted & (pivot > _BLUR * take(diagonal, j))
+    F: Array
+    GF: Array
+    p: Array
+
+    def first_scores(self) -> _Scores:
+        inside = energy(self.F, 0)
+        leverage = inside + self.p
+        blur = _BLUR * (leverage + leverage.mean()) + 1e-30
+        return _Scores(inner(self.F, self.GF) + (inside + leverage) * self.p, leverage + blur)
+
+    def downdated(self, scores: _Scores, steps: Array) -> _Scores:
+        both = (steps.reshape(-1, len(self.F)) @ self.F).reshape(len(steps), 2, -1)
+        z, y = both[:, 0], both[:, 1]
+        return _Scores(
+            scores.of_square - 2 * inner(z, y + self.p * z), scores.of_projector - energy(z, 0)
+        )
+
+    def step(self, t: Array, history: Array, scores: _Scores) -> tuple[Array, _Scores, Array]:
+        j = argmax(scores.gains())
+        f = take(self.F, j, 1)
+        flat = history.reshape(-1, len(f))
+        along_u, along_v = (flat @ f).conj().reshape(-1, 2).T
+        weights = jnp.stack([along_u, jnp.zeros_like(along_u), along_v, along_u], axis=1)
+        weights = weights.reshape(-1, 2, 2).transpose(1, 0, 2).reshape(2, -1)
+        rows = jnp.stack([f, take(self.GF, j, 1)]).conj() - weights @ flat
+        inside, inside_square = (rows @ f).real
+        pivot = inside + take(self.p, j)
+        usable = pivot > take(scores.of_projector, j) / 32
         scale = jnp.where(usable, lax.rsqrt(pivot), 0)
-        z = k_row * scale
-        y = (h_row - take(h_row, j) * scale / 2 * z[:size]) * scale
-        return (
-            Z.at[t].set(z),
-            Y.at[t].set(y),
-            norms - 2 * (z[:size].conj() * y).real,
-            diagonal - squared(z[:size]),
-            free & ~(accepted & (position == j)),
-            picks.at[t].set(jnp.where(accepted, j, -1)),
+        u = rows[0] * scale
+        pair = jnp.stack([u, (rows[1] - inside_square * scale / 2 * u) * scale])
+        of_square, of_projector = self.downdated(scores, pair[None])
+        of_square = jnp.where(jnp.arange(len(self.p)) == j, -jnp.inf, of_square)
+        return put(history, t, pair), _Scores(of_square, of_projector), j
+
+
+def _pick_from_pools(F: Array, p: Array, G: Array, history: Array, size: int) -> Array:
+    """Step within a sample of the columns, drawn by leverage. One pool almost always lasts."""
+    count, n = len(history), len(p)
+    luck = abs(random_uniform(None, 4, (n,), p.dtype)) + 1e-9
+
+    first_leverage = energy(F, 0) + p
+
+    def use_pool(outer: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        history, chosen, first = outer
+        leverage = lax.cond(
+            first == 0,
+            lambda: first_leverage,
+            lambda: abs(first_leverage - energy(history[:, 0] @ F, 0)),
         )
-
-    Z, Y = jnp.zeros((count, 2 * size), K.dtype), jnp.zeros((count, size), K.dtype)
-    Z, *_, picks = lax.fori_loop(
-        0, count, step, (Z, Y, norms, diagonal, free, jnp.zeros(count, jnp.int32))
-    )
-    return _Block(picks, Z[:, size:], jnp.sum(picks >= 0, dtype=jnp.int32))
-
-
-class _Rounds(NamedTuple):
-    """Among free columns, the Schur complement is P = F^H N F + diag(p), and G = F F^H."""
-
-    N: Array
-    G: Array
-    norms: Array
-    diagonal: Array
-    free: Array
-    chosen: Array
-    done: Array
-
-
-def _in_rounds(F: Array, p: Array, G: Array, norms: Array, diagonal: Array, count: int) -> Array:
-    n, (_, block) = len(p), even_blocks(count, _BLOCK)
-
-    def one_round(state: _Rounds) -> _Rounds:
-        N, G, norms, diagonal, free, chosen, done = state
-        gains, listed = lax.top_k(_gains(norms, diagonal, free), _SHORTLIST)
-        F_listed, p_listed = take(F, listed, 1), take(p, listed)
-        NF = N @ F_listed
-        GNF = G @ NF
-        K, H = _kernels(F_listed, NF, GNF, p_listed)
-        least = _GOOD_ENOUGH * jnp.maximum(gains.min(), 0)
-        picks, weights, found = _steps(
-            K, H, take(norms, listed), take(diagonal, listed), take(free, listed), least, block
+        priority = (leverage / luck).astype(jnp.float32).at[chosen].set(-1, mode="drop")
+        priority, members = lax.top_k(priority, size)
+        F_pool = take(F, members, 1)
+        pool = _Pool(F_pool, G @ F_pool, take(p, members))
+        of_square, of_projector = lax.cond(
+            first == 0,
+            lambda scores: scores,
+            lambda scores: pool.downdated(scores, history),
+            pool.first_scores(),
         )
+        scores = _Scores(jnp.where(priority < 0, -jnp.inf, of_square), of_projector)
+        spent = _SPENT * scores.gains().max()
 
-        # The block's z and y over all columns are U F and V F + p z.
-        U = weights @ adjoint(NF)
-        V = (
-            weights @ adjoint(GNF) @ N
-            + (weights * p_listed) @ adjoint(NF)
-            - weights @ H @ adjoint(weights) @ U / 2
-        )
-        Z, Y = jnp.split(jnp.concatenate([U, V]) @ F, 2)
-        explained = energy(Z, 0)
-        indices = jnp.where(picks >= 0, take(listed, jnp.maximum(picks, 0)), n)
-        taken = take(F_listed, jnp.maximum(picks, 0), 1) * (picks >= 0)
-        return _Rounds(
-            N - adjoint(U) @ U,
-            G - taken @ adjoint(taken),
-            norms - 2 * ((Z.conj() * Y).real.sum(0) + p * explained),
-            diagonal - explained,
-            free.at[indices].set(False, mode="drop"),
-            lax.dynamic_update_slice(chosen, indices, (done,)),
-            done + found,
-        )
+        def lasts(inner: tuple[Array, _Scores, Array, Array]) -> Array:
+            _, scores, _, t = inner
+            return (t == first) | (t < count) & ~((scores.gains().max() < spent) & (spent > _BLUR))
 
-    start = _Rounds(
-        jnp.eye(len(F), dtype=F.dtype),
-        G,
-        norms,
-        diagonal,
-        jnp.ones(n, bool),
-        jnp.zeros(count + block, jnp.int32),
-        jnp.int32(0),
-    )
-    return lax.while_loop(lambda state: state.done < count, one_round, start).chosen[:count]
+        def step(inner: tuple[Array, _Scores, Array, Array]) -> tuple[Array, _Scores, Array, Array]:
+            history, scores, chosen, t = inner
+            history, scores, j = pool.step(t, history, scores)
+            return history, scores, put(chosen, t, take(members, j)), t + 1
+
+        history, _, chosen, done = lax.while_loop(lasts, step, (history, scores, chosen, first))
+        return history, chosen, done
+
+    start = history, jnp.full(count, n, jnp.int32), jnp.int32(0)
+    return lax.while_loop(lambda outer: outer[2] < count, use_pool, start)[1]

@@ -8,17 +8,24 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcur.cores.core import ColumnFit
 from jaxcur.linalg.lu import lu_pivots
 from jaxcur.operators.operator import Operator
-from jaxcur.sketch.embeddings import mix_rows
+from jaxcur.sketch.mixing import mix_rows
 
 
 class Choice(NamedTuple):
-    """Distinct int32 indices on both sides, and whether what was read of A was finite."""
+    """Distinct int32 indices on both sides.
+
+    Attributes:
+        status: whether what was read of A was finite.
+        column_fit: a pass over A that the optimal core need not repeat.
+    """
 
     rows: Array
     cols: Array
     status: Array
+    column_fit: ColumnFit | None = None
 
     @property
     def T(self) -> Choice:
@@ -26,13 +33,13 @@ class Choice(NamedTuple):
 
 
 class Selector(abc.ABC):
-    """A way to choose indices. Only `choose_rows` is required; columns are the rows of A.T."""
+    """A way to choose indices. Only `choose_columns` is required; rows are columns of A.T."""
 
     @abc.abstractmethod
-    def choose_rows(
+    def choose_columns(
         self, A: Operator, count: int, rank: int, key: Array | None
     ) -> tuple[Array, Array]:
-        """Rows that span A well, and a status."""
+        """Columns that span A well, and a status."""
 
     def choose_both(
         self, A: Operator, n_rows: int, n_cols: int, rank: int, key: Array | None
@@ -46,7 +53,7 @@ class Selector(abc.ABC):
         """Rows and columns with a well-conditioned A[rows, cols]: the rows are pivots of C."""
         if n_rows < n_cols:
             return self.choose_cross(A.T, n_cols, n_rows, rank, key).T
-        cols, status = self.choose_rows(A.T, n_cols, rank, key)
+        cols, status = self.choose_columns(A, n_cols, rank, key)
         Ct = A.T.rows(cols)
         if n_rows > n_cols:  # further rows go where C interpolates A worst
             Ct = jnp.concatenate([Ct, mix_rows(A.T, n_rows - n_cols, key)])

@@ -1,5 +1,7 @@
 """Local search: exchange a chosen column for another while that lowers the error."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -11,84 +13,112 @@ from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.sketch.projection import Projection
 
 _LEAST_GAIN = 1e-3  # of the squared error per chosen column
+_SHORTLIST = 1024  # of many candidates, only the most promising at the start are followed
+
+
+class _Regression(NamedTuple):
+    """Some vectors, as combinations of the chosen columns plus a residual."""
+
+    coefficients: Array
+    residual: Array
+
+    def freed(self, direction: Array, shift: Array, i: Array) -> _Regression:
+        """Without chosen column i, whose own direction returns to the residual."""
+        row = take(self.coefficients, i)
+        return _Regression(
+            self.coefficients - shift[:, None] * row, self.residual + direction[:, None] * row
+        )
+
+    def joined(self, direction: Array, shift: Array) -> tuple[_Regression, Array]:
+        """With a new column, whose residual is `direction`. Also the coefficients on it."""
+        row = divide(direction.conj(), energy(direction)) @ self.residual
+        coefficients = self.coefficients - shift[:, None] * row
+        return _Regression(coefficients, self.residual - direction[:, None] * row), row
 
 
 class _Search(NamedTuple):
-    """The regression of [candidates | target | I] on the chosen columns.
+    """The state of the search.
 
-    The identity's coefficients are the pseudoinverse of the chosen columns. `overlap` holds the
-    inner products of the target's residual with each candidate's.
+    Attributes:
+        identity: its coefficients are the pseudoinverse of the chosen columns.
+        overlap: the inner products of the target's residual with each candidate's.
     """
 
     chosen: Array
-    coefficients: Array
-    residual: Array
+    candidates: _Regression
+    target: _Regression
+    identity: _Regression
     overlap: Array
+
+    def gains(self, blur: Array) -> Array:
+        """How much the squared error falls if candidate j replaces chosen column i."""
+        to_unit = jnp.sqrt(divide(1, energy(self.identity.coefficients, 1)))[:, None]
+        along, lost = self.candidates.coefficients * to_unit, self.target.coefficients * to_unit
+        distance = energy(self.candidates.residual, 0) + blur
+        regained = energy(self.overlap, 0) + 2 * (along.conj() * (lost @ self.overlap)).real
+        return divide(regained - energy(lost, 1)[:, None] * distance, distance + squared(along))
+
+    def swapped(self, i: Array, j: Array, index: Array, outside: Array) -> _Search:
+        """With candidate j, which is column `index` of A, in place of chosen column i."""
+        dual = take(self.identity.coefficients, i)
+        direction = divide(dual.conj(), energy(dual))
+        shift = self.identity.coefficients @ direction
+        lost, along = (take(part.coefficients, i) for part in (self.target, self.candidates))
+        overlap = self.overlap + energy(direction) * lost.conj()[:, None] * along
+        parts = [
+            p.freed(direction, shift, i) for p in (self.candidates, self.target, self.identity)
+        ]
+
+        slot = jnp.arange(len(self.chosen)) == i
+        own = jnp.pad(slot * jnp.sqrt(outside), (len(direction) - len(slot), 0))
+        direction = take(parts[0].residual, j, 1) + own
+        shift = take(parts[0].coefficients, j, 1) - slot
+        (candidates, along), (target, won), (identity, _) = (
+            p.joined(direction, shift) for p in parts
+        )
+        overlap -= energy(direction) * won.conj()[:, None] * along
+        return _Search(jnp.where(slot, index, self.chosen), candidates, target, identity, overlap)
+
+
+def _start(columns: Projection, target: Array, chosen: Array) -> _Search:
+    # Each chosen column's part outside the subspace gets a coordinate of its own.
+    own = jnp.diag(jnp.sqrt(take(columns.outside, chosen)))
+    Q, W, _ = orthonormalize(jnp.concatenate([take(columns.inside, chosen, 1), own]).T)
+
+    def regress(X: Array) -> _Regression:
+        X = jnp.pad(X, ((0, Q.shape[1] - len(X)), (0, 0)))
+        coordinates = Q.conj() @ X
+        return _Regression(W.T @ coordinates, X - Q.T @ coordinates)
+
+    candidates, fit, identity = map(
+        regress, (columns.inside, target, jnp.eye(Q.shape[1], dtype=Q.dtype))
+    )
+    return _Search(chosen, candidates, fit, identity, adjoint(fit.residual) @ candidates.residual)
 
 
 def improve_by_swaps(columns: Projection, target: Array, chosen: Array) -> Array:
     """Make the best single exchange, up to len(chosen) times, to explain more of `target`."""
-    (height, n), count = columns.inside.shape, len(chosen)
-    candidates, targets, identity = (
-        slice(n),
-        slice(n, n + target.shape[1]),
-        slice(n + target.shape[1], None),
-    )
-    blur = columns.outside + columns.rounding()
+    count, n = len(chosen), len(columns.outside)
+    search = _start(columns, target, chosen)
+    indices, outside = jnp.arange(n, dtype=jnp.int32), columns.outside
+    blur = outside + columns.rounding()
     noise = (4 * epsilon(target)) ** 2 * energy(target)
 
-    def best_swap(search: _Search) -> tuple[Array, Array, Array]:
-        chosen, coefficients, residual, overlap = search
-        # Dropping column i returns one direction to the residual, with these components.
-        lengths = energy(coefficients[:, identity], 1)
-        freed = coefficients * jnp.sqrt(divide(1, lengths))[:, None]
-        cost = energy(freed[:, targets], 1)[:, None]
-        distance = energy(residual[:, candidates], 0) + blur
-        shared = (freed[:, candidates].conj() * (freed[:, targets] @ overlap)).real
-        gains = divide(
-            energy(overlap, 0) + 2 * shared - cost * distance,
-            distance + squared(freed[:, candidates]),
-        )
-        best = gains.max(0).at[chosen].set(0)
+    size = max(_SHORTLIST, 4 * count)
+    if n > 2 * size:
+        _, indices = lax.top_k(search.gains(blur).max(0).astype(jnp.float32), size)
+        candidates = _Regression(*(take(part, indices, 1) for part in search.candidates))
+        search = search._replace(candidates=candidates, overlap=take(search.overlap, indices, 1))
+        outside, blur = take(outside, indices), take(blur, indices)
+
+    def step(state: tuple[_Search, Array, Array]) -> tuple[_Search, Array, Array]:
+        search, _, swaps_left = state
+        gains = search.gains(blur)
+        best = jnp.where((indices == search.chosen[:, None]).any(0), 0, gains.max(0))
         j = argmax(best)
-        least = _LEAST_GAIN * energy(residual[:, targets]) / count + noise
-        return argmax(take(gains, j, 1)), j, take(best, j) > least
+        worthwhile = take(best, j) > _LEAST_GAIN * energy(search.target.residual) / count + noise
+        after = search.swapped(argmax(take(gains, j, 1)), j, take(indices, j), take(outside, j))
+        answer = jnp.where(worthwhile, after.chosen, search.chosen)
+        return after, answer, jnp.where(worthwhile, swaps_left - 1, 0)
 
-    def swap(search: _Search, i: Array, j: Array) -> _Search:
-        chosen, coefficients, residual, overlap = search
-        dropped, slot = take(coefficients, i), jnp.arange(count) == i
-        dual = divide(dropped[identity].conj(), energy(dropped[identity]))
-        coefficients -= (coefficients[:, identity] @ dual)[:, None] * dropped
-        residual += dual[:, None] * dropped
-        overlap += energy(dual) * dropped[targets, None].conj() * dropped[candidates]
-
-        added = take(residual, j, 1) + jnp.pad(
-            slot * jnp.sqrt(take(columns.outside, j)), (height, 0)
-        )
-        along = divide(added.conj(), energy(added)) @ residual
-        return _Search(
-            jnp.where(slot, j, chosen),
-            coefficients - (take(coefficients, j, 1) - slot)[:, None] * along,
-            residual - added[:, None] * along,
-            overlap - energy(added) * along[targets, None].conj() * along[candidates],
-        )
-
-    def step(
-        state: tuple[_Search, Array, Array, Array, Array],
-    ) -> tuple[_Search, Array, Array, Array, Array]:
-        search, i, j, _, swaps = state
-        search = swap(search, i, j)
-        return search, *best_swap(search), swaps + 1
-
-    # Each chosen column's part outside the subspace gets a coordinate of its own.
-    own = jnp.diag(jnp.sqrt(take(columns.outside, chosen)))
-    Q, W, _ = orthonormalize(jnp.concatenate([take(columns.inside, chosen, 1), own]).T)
-    everything = jnp.pad(jnp.concatenate([columns.inside, target], axis=1), ((0, count), (0, 0)))
-    everything = jnp.concatenate([everything, jnp.eye(height + count, dtype=Q.dtype)], axis=1)
-    coordinates = Q.conj() @ everything
-    residual = everything - Q.T @ coordinates
-    search = _Search(
-        chosen, W.T @ coordinates, residual, adjoint(residual[:, targets]) @ residual[:, candidates]
-    )
-    start = search, *best_swap(search), jnp.int32(0)
-    return lax.while_loop(lambda state: state[3] & (state[4] < count), step, start)[0].chosen
+    return lax.while_loop(lambda state: state[2] > 0, step, (search, chosen, jnp.int32(count)))[1]

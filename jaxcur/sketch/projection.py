@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcur.base.numerics import epsilon
-from jaxcur.linalg.basics import energy
+from jaxcur.linalg.basics import divide, energy
 from jaxcur.linalg.orthonormal import ROUGH, orthonormalize
 from jaxcur.operators.operator import Operator
 
@@ -29,8 +29,17 @@ class Projection(NamedTuple):
         """From the coordinates of A's columns in an orthonormal basis."""
         unit, _, total = A.energies
         inside = coordinates * (1 / unit)
-        outside = total - energy(inside, 0)
-        return cls(inside, jnp.where(outside > 32 * epsilon(total) * total, outside, 0))
+        if len(inside) >= min(A.shape):
+            return cls(inside, jnp.zeros_like(total))
+        # Pythagoras cancels when little is outside. The basis ends in a direction drawn from what
+        # the others miss, so that direction's energy bounds the rest, however small it is.
+        outside = jnp.maximum(total * (1 - 8 * epsilon(total)) - energy(inside, 0), 0)
+        most = 4 * min(A.shape) * energy(inside[-1])
+        return cls(inside, outside * jnp.minimum(divide(most, outside.sum()), 1))
+
+    def stretched(self, factors: Array) -> Projection:
+        """With each column's squared length multiplied by its factor."""
+        return Projection(self.inside * jnp.sqrt(factors), self.outside * factors)
 
     def rounding(self) -> Array:
         """For each column, the squared length below which its residual means nothing."""

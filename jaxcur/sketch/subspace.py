@@ -12,7 +12,7 @@ from jaxcur.linalg.orthonormal import ROUGH, TIGHT, orthonormalize
 from jaxcur.linalg.svd import SVD, svd
 from jaxcur.operators.entry import on_arrays
 from jaxcur.operators.operator import Operator
-from jaxcur.sketch.embeddings import mix_rows
+from jaxcur.sketch.mixing import mix_rows
 
 
 def row_basis(

@@ -1,0 +1,85 @@
+"""Norms of a large array at any scale, without a temporary of its size."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxcur.base.numerics import full_precision
+from jaxcur.linalg.basics import energy, even_blocks, squared, unit_of
+
+
+class Energies(NamedTuple):
+    """Squared norms of the rows and columns of A / unit. The unit is a power of two."""
+
+    unit: Array
+    rows: Array
+    columns: Array
+
+
+def _energy_in_place(X: Array, axis: int) -> Array:
+    # For a plain sum, jax 0.7 stores the squares. For a joint reduction it does not, and the unused
+    # half costs nothing.
+    squares = squared(X)
+    zero = np.zeros((), squares.dtype)
+
+    def combine(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        return a[0] + b[0], lax.max(a[1], b[1])
+
+    return lax.reduce((squares, squares), (zero, zero), combine, (axis,))[0]
+
+
+@jax.custom_jvp
+def energies(A: Array) -> Energies:
+    """One pass for each side, and a third only if the squares leave the dtype's safe range."""
+    limit = 2.0 ** (2 * jnp.finfo(A.dtype).maxexp // 3)
+    rows = _energy_in_place(A, 1)
+    scale = jnp.where(rows.max() > limit, 1 / limit, jnp.where(rows.max() < 1 / limit, limit, 1))
+    scale = scale.astype(rows.dtype)
+
+    # A loop of at most one turn: under vmap, a `cond` would always take the extra pass.
+    rows, _ = lax.while_loop(
+        lambda state: state[1] != 1,
+        lambda state: (_energy_in_place(A * state[1], 1), jnp.ones_like(scale)),
+        (rows, scale),
+    )
+    unit = jnp.where(rows.max() > 0, unit_of(unit_of(jnp.sqrt(rows.max())) / scale), 1)
+    return Energies(unit, rows / (unit * scale) ** 2, _energy_in_place(A * (1 / unit), 0))
+
+
+@energies.defjvp
+@full_precision()
+def _energies_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Energies, Energies]:
+    value = energies(*primals)
+    unit = lax.stop_gradient(value.unit)
+    change = 2 * (primals[0].conj() / unit * (tangents[0] / unit)).real
+    return value, Energies(jnp.zeros_like(unit), change.sum(1), change.sum(0))
+
+
+@jax.custom_jvp
+def residual_energy(A: Array, scale: Array, left: Array, right: Array) -> Array:
+    """||scale A - left @ right||_F^2, by blocks of columns, which leaves shards of rows in place."""
+    m, n = A.shape
+    blocks, width = even_blocks(n, max(len(right), 2**20 // m, 16))
+
+    def block(start: Array) -> Array:
+        # The last block slides back to fit, so it skips the columns that were already counted.
+        first = jnp.minimum(start, n - width)
+        part, weights = (lax.dynamic_slice_in_dim(X, first, width, 1) for X in (A, right))
+        by_column = _energy_in_place(part * scale - left @ weights, 0)
+        return jnp.where(first + jnp.arange(width) >= start, by_column, 0).sum()
+
+    return lax.map(block, jnp.arange(blocks) * width).sum()
+
+
+@residual_energy.defjvp
+@full_precision()
+def _residual_energy_jvp(
+    primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
+    def at_once(A: Array, scale: Array, left: Array, right: Array) -> Array:
+        return energy(A * scale - left @ right)
+
+    return jax.jvp(at_once, primals, tangents)
