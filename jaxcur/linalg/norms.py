@@ -60,7 +60,7 @@ def _energies_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Energi
 
 @jax.custom_jvp
 def residual_energy(A: Array, scale: Array, left: Array, right: Array) -> Array:
-    """||scale A - left @ right||_F^2, by blocks of columns, which leaves shards of rows in place."""
+    """||scale A - left @ right||_F^2, by blocks of columns: shards of rows stay in place."""
     m, n = A.shape
     blocks, width = even_blocks(n, max(len(right), 2**20 // m, 16))
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxcur.base.checks import as_count
 from jaxcur.base.pytree import pytree, static
 from jaxcur.cores.core import ColumnFit
-from jaxcur.linalg.basics import adjoint, divide, unit_of
+from jaxcur.linalg.basics import adjoint, divide
 from jaxcur.linalg.orthonormal import ROUGH, orthonormalize
 from jaxcur.operators.operator import Operator
 from jaxcur.select.selector import Choice, Selector
@@ -71,7 +71,7 @@ class ProjectedSelector(Selector):
         if not self.swap_sweeps:
             return Choice(rows, cols, A.status(), fit)
 
-        left = A.T.coordinates(right)
+        left = A.T.coordinates(right) / A.energies.unit
 
         def improve_rows(A: Operator, rows: Array, cols: Array, spare: Array) -> Array:
             return improve_by_swaps(*_rows_facing(A, ColumnFit.of(A, A.T.rows(cols)), spare), rows)
@@ -102,6 +102,6 @@ def _rows_facing(A: Operator, fit: ColumnFit, spare: Array) -> tuple[Projection,
     """A's rows, and what the chosen columns explain, in a basis of the latter and of `spare`."""
     explained = fit.coordinates / A.energies.unit
     basis = orthonormalize(
-        jnp.concatenate([explained, spare / unit_of(spare)]), slack=ROUGH
+        jnp.concatenate([explained, spare]), slack=ROUGH
     ).vectors
     return Projection.of(A.T, A.T.coordinates(basis)), basis.conj() @ explained.T

@@ -1,0 +1,93 @@
+"""Test matrices, and answers from NumPy in double precision."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+
+from jaxcur.cores import CORES
+from jaxcur.select import METHODS
+
+PRESETS = ["fast", "auto", "best"]
+# One name for each distinct selector: the presets stand for "lu" and "ridge_greedy".
+SELECTORS = [name for name in METHODS if name not in ("lu", "ridge_greedy")]
+STRATEGIES = [(method, "optimal") for method in SELECTORS]
+STRATEGIES += [("fast", core) for core in CORES if core != "optimal"] + [("auto", "skeleton")]
+
+
+def gaussian(*shape, seed=0, dtype=np.float32):
+    rng = np.random.default_rng([seed, *shape])
+    real = rng.standard_normal(shape)
+    is_complex = np.issubdtype(dtype, np.complexfloating)
+    return (real + 1j * rng.standard_normal(shape) if is_complex else real).astype(dtype)
+
+
+def low_rank(m, n, rank, seed=0, dtype=np.float32):
+    return gaussian(m, rank, seed=seed, dtype=dtype) @ gaussian(rank, n, seed=seed, dtype=dtype)
+
+
+def with_spectrum(m, n, spectrum, seed=0, dtype=np.float32):
+    U = np.linalg.qr(double(gaussian(m, len(spectrum), seed=seed, dtype=dtype)))[0]
+    V = np.linalg.qr(double(gaussian(n, len(spectrum), seed=seed + 1, dtype=dtype)))[0]
+    return ((U * spectrum) @ V.T).astype(dtype)
+
+
+def decaying(m, n, seed=0, dtype=np.float32):
+    return with_spectrum(m, n, 1 / np.arange(1, min(m, n) + 1), seed, dtype)
+
+
+def hilbert(n, dtype=np.float32):
+    return (1 / (np.arange(n)[:, None] + np.arange(n) + 1)).astype(dtype)
+
+
+def double(x):
+    x = np.asarray(x)
+    return x.astype(np.complex128 if np.iscomplexobj(x) else np.float64)
+
+
+def relative_error(A, approximation):
+    return np.linalg.norm(double(A) - double(approximation)) / np.linalg.norm(double(A))
+
+
+def error(A, d):
+    return relative_error(A, d.to_dense())
+
+
+def svd_error(A, rank):
+    s = np.linalg.svd(double(A), compute_uv=False)
+    return np.linalg.norm(s[rank:]) / np.linalg.norm(s)
+
+
+def optimal_cur(A, rows, cols):
+    A = double(A)
+    C, R = A[:, np.asarray(cols)], A[np.asarray(rows)]
+    return C @ np.linalg.pinv(C) @ A @ np.linalg.pinv(R) @ R
+
+
+def column_error(A, cols):
+    A = double(A)
+    C = A[:, np.asarray(cols)]
+    return relative_error(A, C @ np.linalg.lstsq(C, A)[0])
+
+
+def assert_distinct(indices, size):
+    indices = np.asarray(indices)
+    assert indices.dtype == np.int32
+    assert len(set(indices.tolist())) == len(indices)
+    assert indices.min() >= 0
+    assert indices.max() < size
+
+
+def run_python(source, timeout=300, **environment):
+    """Run code in a process of its own, which can be given devices or killed if it hangs."""
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(source)],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
