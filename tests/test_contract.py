@@ -148,7 +148,9 @@ def test_one_jitted_function_runs_the_strategy_that_it_is_given():
         seen.append(type(strategy))
         return len(seen)
 
-    sketches = [getattr(jaxcur.sketch, name)() for name in ("Gaussian", "CountSketch", "Trigonometric")]
+    sketches = [
+        getattr(jaxcur.sketch, name)() for name in ("Gaussian", "CountSketch", "Trigonometric")
+    ]
     strategies = [*(METHODS[name] for name in SELECTORS), *jaxcur.cores.CORES.values(), *sketches]
     for strategy in strategies * 2:
         position = int(record(strategy))

@@ -19,6 +19,7 @@ from reference import (
     low_rank,
     optimal_cur,
     relative_error,
+    svd_error,
     with_spectrum,
 )
 
@@ -208,3 +209,16 @@ def test_rows_beyond_the_rank_are_not_filler(method):
     others = np.setdiff1d(np.arange(400), few)
     padded = [row_error(np.r_[few, rng.choice(others, 20, replace=False)]) for _ in range(10)]
     assert row_error(many) < min(padded) < row_error(few)
+
+
+@every_preset
+def test_faint_noise_does_not_distract_from_a_gap(method):
+    A = low_rank(1500, 200, 64) + 1e-2 * gaussian(1500, 200)
+    assert error(A, jaxcur.cur(A, 64, method=method)) < 5 * svd_error(A, 64)
+
+
+def test_smooth_kernel_is_exact_in_double_precision(x64):
+    x, y = np.sort(np.random.default_rng(0).random((2, 300)))
+    A = np.exp(-50 * (x[:, None] - y) ** 2)
+    for core in ("optimal", "skeleton"):
+        assert error(A, jaxcur.cur(A, 30, core=core)) < 20 * np.finfo(np.float64).eps

@@ -1,5 +1,7 @@
 """Small array helpers."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -73,6 +75,14 @@ def diagonal(X: Array) -> Array:
 def transposed(X: Array) -> Array:
     """X.T in memory. Folded into a product, a transpose can make XLA copy the other operand."""
     return lax.optimization_barrier(lax.optimization_barrier(X).T)
+
+
+def rarely(needed: Array, redo: Callable[[Array], Array], value: Array) -> Array:
+    """`redo(value)` if needed, else `value`. Unlike `cond`, it is skipped under vmap too."""
+    state = lax.while_loop(
+        lambda state: state[0], lambda state: (state[0] & False, redo(state[1])), (needed, value)
+    )
+    return state[1]
 
 
 def even_blocks(size: int, most: int) -> tuple[int, int]:

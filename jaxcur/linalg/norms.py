@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcur.base.numerics import full_precision
-from jaxcur.linalg.basics import energy, even_blocks, squared, unit_of
+from jaxcur.linalg.basics import energy, even_blocks, rarely, squared, unit_of
 
 
 class Energies(NamedTuple):
@@ -38,13 +38,7 @@ def energies(A: Array) -> Energies:
     rows = _energy_in_place(A, 1)
     scale = jnp.where(rows.max() > limit, 1 / limit, jnp.where(rows.max() < 1 / limit, limit, 1))
     scale = scale.astype(rows.dtype)
-
-    # A loop of at most one turn: under vmap, a `cond` would always take the extra pass.
-    rows, _ = lax.while_loop(
-        lambda state: state[1] != 1,
-        lambda state: (_energy_in_place(A * state[1], 1), jnp.ones_like(scale)),
-        (rows, scale),
-    )
+    rows = rarely(scale != 1, lambda _: _energy_in_place(A * scale, 1), rows)
     unit = jnp.where(rows.max() > 0, unit_of(unit_of(jnp.sqrt(rows.max())) / scale), 1)
     return Energies(unit, rows / (unit * scale) ** 2, _energy_in_place(A * (1 / unit), 0))
 

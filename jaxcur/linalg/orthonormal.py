@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcur.base.numerics import epsilon, full_precision
-from jaxcur.linalg.basics import adjoint, diagonal, energy, unit_of
+from jaxcur.linalg.basics import adjoint, diagonal, energy, squared, unit_of
 from jaxcur.linalg.cholesky import inverse_cholesky
 
 TIGHT, ROUGH = 4, 20_000  # values of `slack`: for a result, and for choosing indices
@@ -65,7 +65,11 @@ def _orthonormalize(X: Array, ridge: Array | None, slack: float) -> Basis:
         if ridge is not None:
             G += (ridge / unit / unit * state.transform) @ adjoint(state.transform)
         size = diagonal(G)
-        noise = jnp.where(state.resolved, 0, (abs(state.transform) ** 2 * row_noise).sum(1))
+        # Rounding error grows with the coefficients. The cap keeps a row that has something to add
+        # even though ill-chosen earlier rows blur its direction.
+        weights = squared(state.transform)
+        noise = jnp.minimum((weights * row_noise).sum(1), 16 * diagonal(weights) * row_noise)
+        noise = jnp.where(state.resolved, 0, noise)
         alive = size > noise
         scale = jnp.where(alive, lax.rsqrt(size), 0)
         W, resolved = inverse_cholesky(G * scale * scale[:, None], noise * scale**2)

@@ -7,9 +7,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcur.base.checks import as_count
+from jaxcur.base.numerics import epsilon
 from jaxcur.base.pytree import pytree, static
 from jaxcur.cores.core import ColumnFit
-from jaxcur.linalg.basics import adjoint, divide
+from jaxcur.linalg.basics import adjoint, divide, energy, rarely, take
+from jaxcur.linalg.lu import lu_pivots
 from jaxcur.linalg.orthonormal import ROUGH, orthonormalize
 from jaxcur.operators.operator import Operator
 from jaxcur.select.selector import Choice, Selector
@@ -58,23 +60,25 @@ class ProjectedSelector(Selector):
             cols = lax.fori_loop(
                 0, self.swap_sweeps, lambda _, cols: improve_by_swaps(columns, target, cols), cols
             )
-        return cols, A.status()
+        return _leading_first(columns, cols), A.status()
 
     def choose_both(
         self, A: Operator, n_rows: int, n_cols: int, rank: int, key: Array | None
     ) -> Choice:
         columns, right = self._sketched_columns(A, max(n_rows, n_cols, rank), key)
-        cols = self.pick(columns, n_cols)
+        cols = _leading_first(columns, self.pick(columns, n_cols))
         fit = ColumnFit.of(A, A.T.rows(cols))
         spare = right[n_cols : _with_spare(max(n_rows, n_cols))]
-        rows = self.pick(_rows_facing(A, fit, spare)[0], n_rows)
+        candidates, _ = _rows_facing(A, fit, spare)
+        rows = _leading_first(candidates, self.pick(candidates, n_rows))
         if not self.swap_sweeps:
             return Choice(rows, cols, A.status(), fit)
 
         left = A.T.coordinates(right) / A.energies.unit
 
         def improve_rows(A: Operator, rows: Array, cols: Array, spare: Array) -> Array:
-            return improve_by_swaps(*_rows_facing(A, ColumnFit.of(A, A.T.rows(cols)), spare), rows)
+            candidates, target = _rows_facing(A, ColumnFit.of(A, A.T.rows(cols)), spare)
+            return _leading_first(candidates, improve_by_swaps(candidates, target, rows))
 
         def sweep(_: Array, indices: tuple[Array, Array]) -> tuple[Array, Array]:
             rows, cols = indices
@@ -98,10 +102,20 @@ class ProjectedSelector(Selector):
         return Projection.of(sketch, sketch.coordinates(left)).stretched(correction), right
 
 
+def _leading_first(columns: Projection, chosen: Array) -> Array:
+    """Reorder a nearly exact choice by pivoting, so that the core's bases lose no digits."""
+    count = len(chosen)
+    nearly_exact = columns.tail(count) < epsilon(columns.inside) * energy(columns.inside)
+
+    def reorder(chosen: Array) -> Array:
+        square = take(columns.inside[:count], chosen, 1)
+        return take(chosen, lu_pivots(jnp.pad(square, ((0, count - len(square)), (0, 0)))))
+
+    return rarely(nearly_exact, reorder, chosen)
+
+
 def _rows_facing(A: Operator, fit: ColumnFit, spare: Array) -> tuple[Projection, Array]:
     """A's rows, and what the chosen columns explain, in a basis of the latter and of `spare`."""
     explained = fit.coordinates / A.energies.unit
-    basis = orthonormalize(
-        jnp.concatenate([explained, spare]), slack=ROUGH
-    ).vectors
+    basis = orthonormalize(jnp.concatenate([explained, spare]), slack=ROUGH).vectors
     return Projection.of(A.T, A.T.coordinates(basis)), basis.conj() @ explained.T

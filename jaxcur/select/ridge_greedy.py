@@ -32,8 +32,7 @@ class RidgeGreedy(ProjectedSelector):
     """Greedy selection that looks ahead to the columns still to come. It needs no SVD."""
 
     def pick(self, columns: Projection, count: int) -> Array:
-        tail = columns.tail(count)
-        F, p = columns.ridge_projector(jnp.where(tail > 0, _RIDGE * tail / count, 1))
+        F, p = columns.ridge_projector(_ridge(columns, count))
         G, n = F @ adjoint(F), len(p)
         history = jnp.zeros((count, 2, len(F)), F.dtype)
         pool_size = max(_POOL, n // 16, 4 * count)
@@ -47,6 +46,17 @@ class RidgeGreedy(ProjectedSelector):
             return (history, scores), j
 
         return lax.scan(step, (history, pool.first_scores()), jnp.arange(count))[1]
+
+
+def _ridge(columns: Projection, count: int) -> Array:
+    """A ridge at which the process draws no more than `count` columns on average.
+
+    Across a gap in the spectrum, that is where the tail's share of the trace of P equals what the
+    head lacks. Any less, and picks would be spent on noise.
+    """
+    tail = columns.tail(count)
+    across_gap = jnp.sqrt(tail / (1 / energy(columns.inside[:count], 1)).sum())
+    return jnp.where(tail > 0, jnp.maximum(_RIDGE * tail / count, across_gap), 1)
 
 
 class _Scores(NamedTuple):

@@ -29,33 +29,29 @@ class _Regression(NamedTuple):
             self.coefficients - shift[:, None] * row, self.residual + direction[:, None] * row
         )
 
-    def joined(self, direction: Array, shift: Array) -> tuple[_Regression, Array]:
-        """With a new column, whose residual is `direction`. Also the coefficients on it."""
+    def joined(self, direction: Array, shift: Array) -> _Regression:
+        """With a new column, whose residual is `direction`."""
         row = divide(direction.conj(), energy(direction)) @ self.residual
-        coefficients = self.coefficients - shift[:, None] * row
-        return _Regression(coefficients, self.residual - direction[:, None] * row), row
+        return _Regression(
+            self.coefficients - shift[:, None] * row, self.residual - direction[:, None] * row
+        )
 
 
 class _Search(NamedTuple):
-    """The state of the search.
-
-    Attributes:
-        identity: its coefficients are the pseudoinverse of the chosen columns.
-        overlap: the inner products of the target's residual with each candidate's.
-    """
+    """The regressions on the chosen columns. That of the identity holds their pseudoinverse."""
 
     chosen: Array
     candidates: _Regression
     target: _Regression
     identity: _Regression
-    overlap: Array
 
     def gains(self, blur: Array) -> Array:
         """How much the squared error falls if candidate j replaces chosen column i."""
         to_unit = jnp.sqrt(divide(1, energy(self.identity.coefficients, 1)))[:, None]
         along, lost = self.candidates.coefficients * to_unit, self.target.coefficients * to_unit
+        overlap = adjoint(self.target.residual) @ self.candidates.residual
         distance = energy(self.candidates.residual, 0) + blur
-        regained = energy(self.overlap, 0) + 2 * (along.conj() * (lost @ self.overlap)).real
+        regained = energy(overlap, 0) + 2 * (along.conj() * (lost @ overlap)).real
         return divide(regained - energy(lost, 1)[:, None] * distance, distance + squared(along))
 
     def swapped(self, i: Array, j: Array, index: Array, outside: Array) -> _Search:
@@ -63,21 +59,18 @@ class _Search(NamedTuple):
         dual = take(self.identity.coefficients, i)
         direction = divide(dual.conj(), energy(dual))
         shift = self.identity.coefficients @ direction
-        lost, along = (take(part.coefficients, i) for part in (self.target, self.candidates))
-        overlap = self.overlap + energy(direction) * lost.conj()[:, None] * along
         parts = [
-            p.freed(direction, shift, i) for p in (self.candidates, self.target, self.identity)
+            part.freed(direction, shift, i)
+            for part in (self.candidates, self.target, self.identity)
         ]
 
         slot = jnp.arange(len(self.chosen)) == i
         own = jnp.pad(slot * jnp.sqrt(outside), (len(direction) - len(slot), 0))
         direction = take(parts[0].residual, j, 1) + own
         shift = take(parts[0].coefficients, j, 1) - slot
-        (candidates, along), (target, won), (identity, _) = (
-            p.joined(direction, shift) for p in parts
+        return _Search(
+            jnp.where(slot, index, self.chosen), *(part.joined(direction, shift) for part in parts)
         )
-        overlap -= energy(direction) * won.conj()[:, None] * along
-        return _Search(jnp.where(slot, index, self.chosen), candidates, target, identity, overlap)
 
 
 def _start(columns: Projection, target: Array, chosen: Array) -> _Search:
@@ -90,10 +83,9 @@ def _start(columns: Projection, target: Array, chosen: Array) -> _Search:
         coordinates = Q.conj() @ X
         return _Regression(W.T @ coordinates, X - Q.T @ coordinates)
 
-    candidates, fit, identity = map(
-        regress, (columns.inside, target, jnp.eye(Q.shape[1], dtype=Q.dtype))
+    return _Search(
+        chosen, *map(regress, (columns.inside, target, jnp.eye(Q.shape[1], dtype=Q.dtype)))
     )
-    return _Search(chosen, candidates, fit, identity, adjoint(fit.residual) @ candidates.residual)
 
 
 def improve_by_swaps(columns: Projection, target: Array, chosen: Array) -> Array:
@@ -108,17 +100,22 @@ def improve_by_swaps(columns: Projection, target: Array, chosen: Array) -> Array
     if n > 2 * size:
         _, indices = lax.top_k(search.gains(blur).max(0).astype(jnp.float32), size)
         candidates = _Regression(*(take(part, indices, 1) for part in search.candidates))
-        search = search._replace(candidates=candidates, overlap=take(search.overlap, indices, 1))
+        search = search._replace(candidates=candidates)
         outside, blur = take(outside, indices), take(blur, indices)
 
     def step(state: tuple[_Search, Array, Array]) -> tuple[_Search, Array, Array]:
         search, _, swaps_left = state
         gains = search.gains(blur)
-        best = jnp.where((indices == search.chosen[:, None]).any(0), 0, gains.max(0))
-        j = argmax(best)
-        worthwhile = take(best, j) > _LEAST_GAIN * energy(search.target.residual) / count + noise
+        taken = (indices == search.chosen[:, None]).any(0)
+        j = argmax(jnp.where(taken, -jnp.inf, gains.max(0)))
         after = search.swapped(argmax(take(gains, j, 1)), j, take(indices, j), take(outside, j))
-        answer = jnp.where(worthwhile, after.chosen, search.chosen)
-        return after, answer, jnp.where(worthwhile, swaps_left - 1, 0)
+        # The residual itself has the last word: near rounding level the predicted gain is noise.
+        goal = energy(search.target.residual) * (1 - _LEAST_GAIN / count) - noise
+        better = (energy(after.target.residual) < goal) & ~take(taken, j)
+        return (
+            after,
+            jnp.where(better, after.chosen, search.chosen),
+            jnp.where(better, swaps_left - 1, 0),
+        )
 
     return lax.while_loop(lambda state: state[2] > 0, step, (search, chosen, jnp.int32(count)))[1]

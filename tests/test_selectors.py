@@ -1,0 +1,99 @@
+"""Selectors and their kernels against SciPy, brute force and their theorems."""
+
+import itertools
+
+import jax
+import numpy as np
+import pytest
+import scipy.linalg
+from reference import (
+    column_error,
+    double,
+    error,
+    gaussian,
+    optimal_cur,
+    relative_error,
+    svd_error,
+    with_spectrum,
+)
+
+import jaxcur
+from jaxcur.linalg.lu import lu_pivots
+from jaxcur.linalg.orthonormal import orthonormalize
+from jaxcur.select import Greedy, Osinsky, RidgeGreedy
+from jaxcur.sketch.projection import Projection
+
+
+@pytest.mark.parametrize("count", [12, 75], ids=["one panel", "blocked"])
+def test_lu_pivots_are_lapacks(x64, count):
+    X = gaussian(count, 200, dtype=np.float64)
+    expected = np.argsort(scipy.linalg.lu(X.T, p_indices=True)[0])[:count]
+    np.testing.assert_array_equal(jax.jit(lu_pivots)(X), expected)
+
+
+@pytest.mark.parametrize("count", [12, 150], ids=["one block", "blocked"])
+def test_orthonormalize_at_any_conditioning(count):
+    for seed, condition in enumerate([1, 1e2, 1e4, 1e6, 1e10]):
+        X = with_spectrum(count, 400, np.geomspace(1, 1 / condition, count), seed, np.complex64)
+        Q, W, _ = map(double, jax.jit(orthonormalize)(X))
+        kept = np.diag(W) != 0
+        np.testing.assert_allclose(Q @ Q.conj().T, np.diag(kept), atol=5e-6)
+        assert relative_error(X, X @ Q.conj().T @ Q) < 3e-6
+        assert not np.triu(W, 1).any()
+
+
+def test_qr_takes_scipys_pivots(x64):
+    A = gaussian(16, 40, dtype=np.complex128)
+    expected = scipy.linalg.qr(A, pivoting=True)[2][:10]
+    np.testing.assert_array_equal(jaxcur.select_columns(A, 10, method="qr").indices, expected)
+
+
+def test_greedy_takes_the_best_column_at_each_step(x64):
+    A, expected = gaussian(8, 20, dtype=np.complex128), []
+    for _ in range(5):
+        expected.append(min(range(20), key=lambda j: column_error(A, [*expected, j])))
+    assert jaxcur.select_columns(A, 5, method="greedy").indices.tolist() == expected
+
+
+def test_osinsky_meets_its_bound():
+    for seed, ratio in enumerate(np.linspace(0.3, 0.95, 20)):
+        A = with_spectrum(8, 50, ratio ** np.arange(8), seed)
+        cols = jaxcur.select_columns(A, 2, method=Osinsky()).indices
+        assert column_error(A, cols) <= np.sqrt(2 + 1) * svd_error(A, 2)
+
+
+def test_ridge_greedy_lowers_the_trace_of_the_ridge_projector_most(x64, monkeypatch):
+    X = gaussian(9, 25, dtype=np.complex128)
+    monkeypatch.setattr(jaxcur.select.ridge_greedy, "_ridge", lambda *_: np.float64(20))
+    K = X.conj().T @ X
+    P, expected = K @ np.linalg.inv(K + 20 * np.eye(25)), []
+    for _ in range(6):
+        j = np.argmax((abs(P) ** 2).sum(0) / (np.diag(P).real + 1e-9))
+        P = P - np.outer(P[:, j], P[j]) / P[j, j]
+        expected.append(j)
+    assert RidgeGreedy().pick(Projection(X, np.zeros(25)), 6).tolist() == expected
+
+
+def test_swaps_end_where_no_exchange_helps(x64):
+    improved = 0
+    for seed in range(8):
+        A = gaussian(8, 14, seed=seed, dtype=np.complex128)
+        start = jaxcur.select_columns(A, 4, method=Greedy()).indices
+        cols = jaxcur.select_columns(A, 4, method=Greedy(swap_sweeps=3)).indices.tolist()
+        improved += column_error(A, cols) < 0.999 * column_error(A, start)
+        for i, j in itertools.product(range(4), range(14)):
+            neighbour = [*cols[:i], j, *cols[i + 1 :]]
+            assert column_error(A, neighbour) > 0.999 * column_error(A, cols)
+    assert improved
+
+
+def test_presets_are_ordered_and_auto_beats_pivoted_qr():
+    errors = []
+    for seed, power in itertools.product(range(2), (0.5, 1, 1.5)):
+        A = with_spectrum(3300, 150, np.arange(1.0, 151) ** -power, seed)
+        cols = scipy.linalg.qr(A, pivoting=True, mode="r")[1][:12]
+        rows = scipy.linalg.qr(A[:, cols].T, pivoting=True, mode="r")[1][:12]
+        ours = [error(A, jaxcur.cur(A, 12, method=m)) for m in ("fast", "auto", "best")]
+        errors.append([relative_error(A, optimal_cur(A, rows, cols)), *ours])
+    qr, fast, auto, best = np.log(errors).mean(0)
+    assert best < auto < min(qr, fast)
