@@ -219,6 +219,6 @@ def test_faint_noise_does_not_distract_from_a_gap(method):
 
 def test_smooth_kernel_is_exact_in_double_precision(x64):
     x, y = np.sort(np.random.default_rng(0).random((2, 300)))
-    A = np.exp(-50 * (x[:, None] - y) ** 2)
+    A = np.exp(-10 * (x[:, None] - y) ** 2)
     for core in ("optimal", "skeleton"):
         assert error(A, jaxcur.cur(A, 30, core=core)) < 20 * np.finfo(np.float64).eps

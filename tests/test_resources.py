@@ -41,7 +41,8 @@ def test_a_matrix_sharded_by_rows_is_never_gathered():
 
         m, n, k = 4004, 3000, 20
         rng = np.random.default_rng(0)
-        A = (rng.normal(size=(m, k)) @ rng.normal(size=(k, n)) + rng.normal(size=(m, n))).astype("f4")
+        A = rng.normal(size=(m, k)) @ rng.normal(size=(k, n)) + rng.normal(size=(m, n))
+        A = A.astype("f4")
         cases = [(AxisType.Auto, "fast", "skeleton"), (AxisType.Auto, "auto", "optimal"),
                  (AxisType.Explicit, "fast", "optimal")]
         for axis_type, method, core in cases:
@@ -68,7 +69,8 @@ def test_a_matrix_sharded_by_rows_is_never_gathered():
             truth = np.linalg.norm(A - d.C @ d.U @ d.R) ** 2 / np.linalg.norm(A) ** 2
             np.testing.assert_allclose(loss, truth, rtol=1e-2)
             np.testing.assert_allclose(loss, run(A)[1], rtol=0.05)
-            gradient = jax.grad(jaxcur.cur_loss)(sharded, k, method="fast")
+            with jax.set_mesh(mesh):
+                gradient = jax.grad(jaxcur.cur_loss)(sharded, k, method="fast")
             assert gradient.sharding.shard_shape((m, n)) == (m // 4, n)
         """,
         XLA_FLAGS="--xla_force_host_platform_device_count=4",

@@ -18,6 +18,7 @@ from reference import (
 )
 
 import jaxcur
+from jaxcur.base.numerics import full_precision
 from jaxcur.linalg.lu import lu_pivots
 from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.select import Greedy, Osinsky, RidgeGreedy
@@ -25,6 +26,7 @@ from jaxcur.sketch.projection import Projection
 
 
 @pytest.mark.parametrize("count", [12, 75], ids=["one panel", "blocked"])
+@full_precision()
 def test_lu_pivots_are_lapacks(x64, count):
     X = gaussian(count, 200, dtype=np.float64)
     expected = np.argsort(scipy.linalg.lu(X.T, p_indices=True)[0])[:count]
@@ -32,6 +34,7 @@ def test_lu_pivots_are_lapacks(x64, count):
 
 
 @pytest.mark.parametrize("count", [12, 150], ids=["one block", "blocked"])
+@full_precision()
 def test_orthonormalize_at_any_conditioning(count):
     for seed, condition in enumerate([1, 1e2, 1e4, 1e6, 1e10]):
         X = with_spectrum(count, 400, np.geomspace(1, 1 / condition, count), seed, np.complex64)
@@ -62,6 +65,7 @@ def test_osinsky_meets_its_bound():
         assert column_error(A, cols) <= np.sqrt(2 + 1) * svd_error(A, 2)
 
 
+@full_precision()
 def test_ridge_greedy_lowers_the_trace_of_the_ridge_projector_most(x64, monkeypatch):
     X = gaussian(9, 25, dtype=np.complex128)
     monkeypatch.setattr(jaxcur.select.ridge_greedy, "_ridge", lambda *_: np.float64(20))

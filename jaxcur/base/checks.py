@@ -24,7 +24,7 @@ def as_matrix(A: Any, name: str = "A") -> Array:
             )
         if np.ma.is_masked(A):
             raise ValueError(f"{name} has masked entries: fill them first.")
-        A = jax.device_put(host)
+        A = jax.device_put(host if host.dtype.isnative else host.astype(host.dtype.newbyteorder()))
     if A.ndim < 2 or 0 in A.shape[-2:]:
         raise ValueError(f"{name} must have shape (..., m, n) with m, n >= 1, got {A.shape}.")
     return A
@@ -46,6 +46,8 @@ def as_count(value: Any, name: str, most: float = math.inf, least: int = 1) -> i
 
 def as_indices(indices: Any, name: str, batch_shape: tuple[int, ...]) -> Array:
     """Integer indices, one list for each matrix of a batch. Their range is a matter of status."""
+    if isinstance(indices, np.ndarray) and indices.dtype.kind in "iu" and indices.itemsize == 8:
+        indices = np.clip(indices.astype(np.int64), -1, 2**31 - 1)  # or narrowing would wrap them
     array = jnp.asarray(indices)
     if array.ndim == 0 or array.shape[-1] == 0 or array.shape[:-1] not in ((), batch_shape):
         shapes = "(count,)" + (f" or {batch_shape} + (count,)" if batch_shape else "")

@@ -65,7 +65,7 @@ def explicit_core(C: Array, R: Array, factors: Factors, epsilons: tuple[float, .
         left, to_columns, column_gain, column_unit = _pivoted_basis(C.T, factors.left.T)
         right, to_rows, row_gain, row_unit = _pivoted_basis(R, factors.right)
         M = left.T @ (factors.core / column_unit) @ right
-        damage = lax.stop_gradient(column_gain[:, None] * row_gain * (rounding / 4))
+        damage = lax.stop_gradient(column_gain[:, None] * row_gain * (rounding / 8))
         return to_columns.T @ (M / (1 + damage**4)) @ to_rows / row_unit
 
     return for_each_matrix(one, C, R, factors)

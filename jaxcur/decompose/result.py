@@ -114,7 +114,7 @@ class CUR:
         *batch, m, n_cols = self.C.shape
         n_rows, n = self.R.shape[-2:]
         size = f"{m} x {n} {self.C.dtype}" + (f", batch {tuple(batch)}" if batch else "")
-        lines = [f"CUR of {size}: {n_cols} columns, {n_rows} rows"]
+        lines = [f"CUR of {size}: {_counted(n_cols, 'column')}, {_counted(n_rows, 'row')}"]
         if all(
             isinstance(x, Array | np.ndarray) and not isinstance(x, jax.core.Tracer) for x in leaves
         ):
@@ -142,6 +142,10 @@ def _describe(info: Info) -> list[str]:
             f"status {causes}" + (f" in {(~fine).sum()} of {fine.size}" if fine.ndim else "")
         )
     return lines
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def _span(values: np.ndarray, spec: str) -> str:

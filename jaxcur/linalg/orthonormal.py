@@ -54,7 +54,7 @@ class _Progress(NamedTuple):
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _orthonormalize(X: Array, ridge: Array | None, slack: float) -> Basis:
     count = len(X)
-    unit = unit_of(X) if ridge is None else jnp.maximum(unit_of(X), unit_of(jnp.sqrt(ridge)))
+    unit = unit_of(X if ridge is None else jnp.maximum(abs(X).max(), jnp.sqrt(ridge)))
     X = X * (1 / unit)
     # The second term drops rows so short that their squares would underflow.
     lengths = energy(X, 1)

@@ -89,7 +89,9 @@ def _ridge_scores(A: Operator, rank: int, key: Array | None, exact: bool, ridge:
 
     basis = row_basis(A.T, min(2 * rank + 10, m, n), key, _POWER_STEPS)
     projection = Projection.of(A, A.coordinates(basis))
-    unit = A.energies.unit
-    eps = epsilon(ridge)
-    F, p = projection.ridge_projector(jnp.clip(ridge / unit / unit, eps**2, eps**-4))
+    unit, total = A.energies.unit, jnp.maximum(A.energies.rows.sum(), 1)
+    rounding = (32 * epsilon(ridge)) ** 2
+    F, p = projection.ridge_projector(
+        jnp.clip(ridge / unit / unit, rounding * total, total / rounding**2)
+    )
     return energy(F, 0) + p
