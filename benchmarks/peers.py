@@ -33,7 +33,8 @@ def _from_interpolation(A, rows, order, T):
     X = np.empty((k, A.shape[1]), A.dtype)
     X[:, order[:k]], X[:, order[k:]] = np.eye(k), T
     R = A[rows]
-    return A[:, order[:k]], X @ np.linalg.pinv(R), R
+    Q, upper = sla.qr(R.T, mode="economic", check_finite=False)  # quicker than pinv(R)
+    return A[:, order[:k]], sla.solve_triangular(upper, (X @ Q).T, check_finite=False).T, R
 
 
 def librla_cur(A, k):

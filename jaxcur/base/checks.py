@@ -64,7 +64,7 @@ def as_key(key: Any) -> Array | None:
     if isinstance(key, Array | np.ndarray):
         typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
         if key.ndim == 0 if typed else key.ndim == 1 and key.dtype == np.uint32:
-            return key if typed else jax.random.wrap_key_data(key)  # type: ignore[return-value]
+            return jnp.asarray(key) if typed else jax.random.wrap_key_data(jnp.asarray(key))
     raise TypeError(f"key must be one JAX PRNG key, such as jax.random.key(0), got {key!r}.")
 
 

@@ -13,8 +13,8 @@ from jaxcur.cores.core import Cross
 from jaxcur.cores.optimal import fit_both
 from jaxcur.decompose.cur import Plan, fit_core
 from jaxcur.decompose.result import CUR
-from jaxcur.linalg.basics import adjoint
-from jaxcur.linalg.norms import residual_energy
+from jaxcur.linalg.basics import adjoint, transposed
+from jaxcur.linalg.norms import energy_in_place, residual_energy
 from jaxcur.operators.dense import Dense
 from jaxcur.operators.entry import on_arrays
 from jaxcur.operators.operator import Operator
@@ -118,12 +118,15 @@ def _optimal_loss_jvp(
     array, (rows, cols, _, column_fit) = primals
     A = Dense.of(array)
     both = fit_both(A, Cross.of(A, rows, cols, column_fit))
-    loss, unit, total = _loss(A, both.factors), A.energies.unit, _denominator(A)
+    unit, total = A.energies.unit, _denominator(A)
     (Qc, Wc, _), (Qr, Wr, _), M = both.columns, both.rows, both.core / unit
 
     # E (U R)^H transposed, and (C U)^H E, for U = Wc^T M Wr. They need E only in the two bases.
     on_columns = adjoint(Wc * unit) @ M.conj() @ (A.T.coordinates(Qr) / unit - M.T @ Qc)
     on_rows = adjoint(M @ (Wr * unit)) @ (A.coordinates(Qc) / unit - M @ Qr)
-    gradient = (1 - loss) * (array / unit) - Qc.T @ (M @ Qr)
-    gradient = gradient.at[rows].subtract(on_rows).at[:, cols].subtract(on_columns.T)
-    return loss, (gradient.conj() * tangents[0]).real.sum() * (2 / total / unit)
+    residual = array / unit - transposed(Qc) @ (M @ Qr)
+    loss = energy_in_place(residual, 1).sum() / total
+    weight = 2 / total / unit
+    gradient = weight * (residual - array * (loss / unit))
+    gradient = gradient.at[rows].add(-weight * on_rows).at[:, cols].add(-weight * on_columns.T)
+    return loss, (gradient.conj() * tangents[0]).real.sum()

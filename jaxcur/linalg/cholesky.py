@@ -26,24 +26,26 @@ def inverse_cholesky(G: Array, floor: Array) -> tuple[Array, Array]:
     padding = (0, blocks * length - size)
     G, floor = jnp.pad(G, padding), jnp.pad(floor, padding)
 
-    def add_block(done: Array, block: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
-        start, gram_rows, identity_rows, floors = block
-        rows = identity_rows - (gram_rows @ adjoint(done)) @ done
-        rows, resolved = _eliminate(rows @ G @ adjoint(rows), rows, floors)
-        done = lax.dynamic_update_slice_in_dim(done, rows * resolved[:, None], start, 0)
+    identity = jnp.eye(len(G), dtype=G.dtype)
+
+    def add_block(done: Array, start: Array) -> tuple[Array, tuple[Array, Array]]:
+        def block_of(X: Array) -> Array:
+            return lax.dynamic_slice_in_dim(X, start, length, allow_negative_indices=False)
+
+        rows = block_of(identity) - (block_of(G) @ adjoint(done)) @ done
+        rows, resolved = _eliminate(rows @ G @ adjoint(rows), rows, block_of(floor))
+        done = lax.dynamic_update_slice_in_dim(
+            done, rows * resolved[:, None], start, 0, allow_negative_indices=False
+        )
         return done, (rows, resolved)
 
-    parts = [
-        x.reshape(blocks, length, *x.shape[1:]) for x in (G, jnp.eye(len(G), dtype=G.dtype), floor)
-    ]
-    _, (W, resolved) = lax.scan(add_block, jnp.zeros_like(G), (jnp.arange(blocks) * length, *parts))
+    W, resolved = lax.scan(add_block, jnp.zeros_like(G), jnp.arange(blocks) * length)[1]
     return W.reshape(G.shape)[:size, :size], resolved.ravel()[:size]
 
 
 def _eliminate(G: Array, rows: Array, floor: Array) -> tuple[Array, Array]:
     """Orthonormalise `rows`, whose Gram matrix is G, by row operations on [G | rows]."""
     size = len(G)
-    position = jnp.arange(size)
 
     def is_resolved(pivot: Array, weights: Array, least: Array) -> Array:
         return pivot > jnp.maximum(least, _GRAM_NOISE * epsilon(G) * energy(weights, -1))
@@ -52,7 +54,7 @@ def _eliminate(G: Array, rows: Array, floor: Array) -> tuple[Array, Array]:
         tableau, row = state  # carried apart from the tableau, the row lets XLA update in place
         pivot = take(row, j).real
         inverse = jnp.where(is_resolved(pivot, row[size:], take(floor, j)), 1 / pivot, 0)
-        multipliers = jnp.where(position > j, row[:size].conj() * inverse, 0)
+        multipliers = jnp.where(jnp.arange(size) > j, row[:size].conj() * inverse, 0)
         tableau -= multipliers[:, None] * row
         return tableau, take(tableau, j + 1)
 

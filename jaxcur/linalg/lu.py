@@ -6,7 +6,9 @@ from jax import Array, lax
 from jaxcur.linalg.basics import argmax, divide, even_blocks, take, unit_of
 
 _LARGEST_UNBLOCKED = 40
-_PANEL = 13
+_PANEL = 13  # rows; XLA splits the update of a larger panel among threads, at a loss
+
+_Elimination = tuple[Array, Array, Array, Array]
 
 
 def lu_pivots(X: Array) -> Array:
@@ -49,7 +51,7 @@ def _pivot_panel(panel: Array, free: Array) -> tuple[Array, Array, Array]:
 
     # Each rank-one update waits for the next step. XLA can then apply it in place, because its
     # two vectors are no longer slices of the array being written.
-    def step(state: tuple[Array, ...], t: Array) -> tuple[tuple[Array, ...], Array]:
+    def step(state: _Elimination, t: Array) -> tuple[_Elimination, Array]:
         panel, column, row, free = state
         panel -= column[:, None] * row
         row = take(panel, t)

@@ -19,7 +19,8 @@ class Energies(NamedTuple):
     columns: Array
 
 
-def _energy_in_place(X: Array, axis: int) -> Array:
+def energy_in_place(X: Array, axis: int) -> Array:
+    """The sum of |X|^2 along an axis, fused with whatever computes X."""
     # For a plain sum, jax 0.7 stores the squares. For a joint reduction it does not, and the unused
     # half costs nothing.
     squares = squared(X)
@@ -35,12 +36,12 @@ def _energy_in_place(X: Array, axis: int) -> Array:
 def energies(A: Array) -> Energies:
     """One pass for each side, and a third only if the squares leave the dtype's safe range."""
     limit = 2.0 ** (2 * jnp.finfo(A.dtype).maxexp // 3)
-    rows = _energy_in_place(A, 1)
+    rows = energy_in_place(A, 1)
     scale = jnp.where(rows.max() > limit, 1 / limit, jnp.where(rows.max() < 1 / limit, limit, 1))
     scale = scale.astype(rows.dtype)
-    rows = rarely(scale != 1, lambda _: _energy_in_place(A * scale, 1), rows)
+    rows = rarely(scale != 1, lambda _: energy_in_place(A * scale, 1), rows)
     unit = jnp.where(rows.max() > 0, unit_of(unit_of(jnp.sqrt(rows.max())) / scale), 1)
-    return Energies(unit, rows / (unit * scale) ** 2, _energy_in_place(A * (1 / unit), 0))
+    return Energies(unit, rows / (unit * scale) ** 2, energy_in_place(A * (1 / unit), 0))
 
 
 @energies.defjvp
@@ -61,8 +62,11 @@ def residual_energy(A: Array, scale: Array, left: Array, right: Array) -> Array:
     def block(start: Array) -> Array:
         # The last block slides back to fit, so it skips the columns that were already counted.
         first = jnp.minimum(start, n - width)
-        part, weights = (lax.dynamic_slice_in_dim(X, first, width, 1) for X in (A, right))
-        by_column = _energy_in_place(part * scale - left @ weights, 0)
+        part, weights = (
+            lax.dynamic_slice_in_dim(X, first, width, 1, allow_negative_indices=False)
+            for X in (A, right)
+        )
+        by_column = energy_in_place(part * scale - left @ weights, 0)
         return jnp.where(first + jnp.arange(width) >= start, by_column, 0).sum()
 
     return lax.map(block, jnp.arange(blocks) * width).sum()

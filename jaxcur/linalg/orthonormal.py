@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -101,4 +101,5 @@ def _orthonormalize_jvp(
     if d_ridge is not None:
         drift += (d_ridge * W) @ adjoint(W)
     correction = drift * (jnp.tri(len(W), dtype=W.dtype) - jnp.eye(len(W), dtype=W.dtype) / 2)
-    return basis, Basis(moved - correction @ Q, -correction @ W, np.zeros((), jax.dtypes.float0))
+    no_change: Any = np.zeros((), jax.dtypes.float0)
+    return basis, Basis(moved - correction @ Q, -correction @ W, no_change)

@@ -16,7 +16,8 @@ def svd(M: Array) -> SVD:
     """The thin SVD (U, s, Vh). Derivatives leave out rotations among equal singular values."""
 
     def factor(M: Array) -> SVD:
-        return lax.linalg.svd(M, full_matrices=False)
+        U, s, Vh = lax.linalg.svd(M, full_matrices=False)
+        return U, s, Vh
 
     unit = unit_of(M)
     finite = jnp.isfinite(M).all()

@@ -39,5 +39,5 @@ class LU(Selector):
         cols, status = self.choose_columns(A, count, count, key)
         Ct = A.T.rows(cols[:n_cols])  # the core gathers the same, so XLA does it once
         if n_rows > n_cols:
-            Ct = jnp.concatenate([Ct, A.T.rows(jnp.resize(cols, n_rows)[n_cols:])])
+            Ct = jnp.concatenate([Ct, A.T.rows(jnp.resize(cols, (n_rows,))[n_cols:])])
         return Choice(lu_pivots(Ct[:n_rows]), cols[:n_cols], status)

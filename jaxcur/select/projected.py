@@ -11,8 +11,8 @@ from jaxcur.base.numerics import epsilon
 from jaxcur.base.pytree import pytree, static
 from jaxcur.cores.core import ColumnFit
 from jaxcur.linalg.basics import adjoint, divide, energy, rarely, take
-from jaxcur.linalg.lu import lu_pivots
 from jaxcur.linalg.orthonormal import ROUGH, orthonormalize
+from jaxcur.linalg.pivoting import longest, pivot
 from jaxcur.operators.operator import Operator
 from jaxcur.select.selector import Choice, Selector
 from jaxcur.select.swaps import improve_by_swaps
@@ -85,7 +85,8 @@ class ProjectedSelector(Selector):
             cols = improve_rows(A.T, cols, rows, left)
             return improve_rows(A, rows, cols, right), cols
 
-        return Choice(*lax.fori_loop(0, self.swap_sweeps, sweep, (rows, cols)), A.status())
+        rows, cols = lax.fori_loop(0, self.swap_sweeps, sweep, (rows, cols))
+        return Choice(rows, cols, A.status())
 
     def _sketched_columns(
         self, A: Operator, count: int, key: Array | None
@@ -108,8 +109,7 @@ def _leading_first(columns: Projection, chosen: Array) -> Array:
     nearly_exact = columns.tail(count) < epsilon(columns.inside) * energy(columns.inside)
 
     def reorder(chosen: Array) -> Array:
-        square = take(columns.inside[:count], chosen, 1)
-        return take(chosen, lu_pivots(jnp.pad(square, ((0, count - len(square)), (0, 0)))))
+        return take(chosen, pivot(take(columns.inside, chosen, 1), count, longest))
 
     return rarely(nearly_exact, reorder, chosen)
 

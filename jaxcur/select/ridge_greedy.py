@@ -13,6 +13,7 @@ a step reads the candidates only once.
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxcur.base.noise import random_uniform
@@ -36,7 +37,7 @@ class RidgeGreedy(ProjectedSelector):
         G, n = F @ adjoint(F), len(p)
         history = jnp.zeros((count, 2, len(F)), F.dtype)
         pool_size = max(_POOL, n // 16, 4 * count)
-        if 2 * n > 3 * pool_size:
+        if 2 * n > 3 * pool_size and F.size > 2**19:
             return _pick_from_pools(F, p, G, history, pool_size)
 
         pool = _Pool(F, G @ F, p)
@@ -96,11 +97,9 @@ class _Pool(NamedTuple):
     def step(self, t: Array, history: Array, scores: _Scores) -> tuple[Array, _Scores, Array]:
         j = argmax(scores.gains())
         f = take(self.F, j, 1)
-        flat = history.reshape(-1, len(f))
-        along_u, along_v = (flat @ f).conj().reshape(-1, 2).T
-        weights = jnp.stack([along_u, jnp.zeros_like(along_u), along_v, along_u], axis=1)
-        weights = weights.reshape(-1, 2, 2).transpose(1, 0, 2).reshape(2, -1)
-        rows = jnp.stack([f, take(self.GF, j, 1)]).conj() - weights @ flat
+        along = (history.reshape(-1, len(f)) @ f).conj().reshape(-1, 2)
+        weights = jnp.stack([along * np.array([1, 0], np.int8), along[:, ::-1]])
+        rows = jnp.stack([f, take(self.GF, j, 1)]).conj() - jnp.tensordot(weights, history)
         inside, inside_square = (rows @ f).real
         pivot = inside + take(self.p, j)
         usable = pivot > take(scores.of_projector, j) / 32
@@ -116,7 +115,6 @@ def _pick_from_pools(F: Array, p: Array, G: Array, history: Array, size: int) ->
     """Step within a sample of the columns, drawn by leverage. One pool almost always lasts."""
     count, n = len(history), len(p)
     luck = abs(random_uniform(None, 4, (n,), p.dtype)) + 1e-9
-
     first_leverage = energy(F, 0) + p
 
     def use_pool(outer: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -139,12 +137,12 @@ def _pick_from_pools(F: Array, p: Array, G: Array, history: Array, size: int) ->
         scores = _Scores(jnp.where(priority < 0, -jnp.inf, of_square), of_projector)
         spent = _SPENT * scores.gains().max()
 
-        def lasts(inner: tuple[Array, _Scores, Array, Array]) -> Array:
-            _, scores, _, t = inner
+        def lasts(state: tuple[Array, _Scores, Array, Array]) -> Array:
+            _, scores, _, t = state
             return (t == first) | (t < count) & ~((scores.gains().max() < spent) & (spent > _BLUR))
 
-        def step(inner: tuple[Array, _Scores, Array, Array]) -> tuple[Array, _Scores, Array, Array]:
-            history, scores, chosen, t = inner
+        def step(state: tuple[Array, _Scores, Array, Array]) -> tuple[Array, _Scores, Array, Array]:
+            history, scores, chosen, t = state
             history, scores, j = pool.step(t, history, scores)
             return history, scores, put(chosen, t, take(members, j)), t + 1
 

@@ -49,10 +49,8 @@ class Projection(NamedTuple):
     def tail(self, rank: int) -> Array:
         """The energy that the first `rank` directions miss, or rounding's share if that is more."""
         by_direction = energy(self.inside, 1)
-        rounding = epsilon(self.inside) ** 2
-        return self.outside.sum() + by_direction @ jnp.where(
-            jnp.arange(len(by_direction)) < rank, rounding, 1
-        )
+        share = jnp.where(jnp.arange(len(by_direction)) < rank, epsilon(self.inside) ** 2, 1)
+        return self.outside.sum() + by_direction @ share
 
     def ridge_projector(self, ridge: Array) -> tuple[Array, Array]:
         """(F, p) with F^H F + diag(p) = K (K + ridge I)^-1, where K is the model of A^H A.
