@@ -75,7 +75,10 @@ def test_ridge_greedy_lowers_the_trace_of_the_ridge_projector_most(x64, monkeypa
         j = np.argmax((abs(P) ** 2).sum(0) / (np.diag(P).real + 1e-9))
         P = P - np.outer(P[:, j], P[j]) / P[j, j]
         expected.append(j)
-    assert RidgeGreedy().pick(Projection(X, np.zeros(25)), 6).tolist() == expected
+    assert (
+        RidgeGreedy().pick(Projection(X, np.zeros(25), (abs(X) ** 2).sum(1)), 6).tolist()
+        == expected
+    )
 
 
 def test_swaps_end_where_no_exchange_helps(x64):

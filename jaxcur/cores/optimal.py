@@ -12,7 +12,7 @@ from jaxcur.base.pytree import pytree
 from jaxcur.base.status import ErrorKind
 from jaxcur.cores.core import ColumnFit, Core, Cross, Fit, real_setting
 from jaxcur.cores.factors import Factors
-from jaxcur.linalg.basics import adjoint, divide, energy, root
+from jaxcur.linalg.basics import adjoint, divide, energy, root, transposed
 from jaxcur.linalg.orthonormal import Basis, orthonormalize
 from jaxcur.linalg.svd import leading_projectors
 from jaxcur.operators.operator import Operator
@@ -27,7 +27,7 @@ class TwoSidedFit(NamedTuple):
 
     @property
     def factors(self) -> Factors:
-        return Factors(self.columns.vectors.T, self.core, self.rows.vectors)
+        return Factors(transposed(self.columns.vectors), self.core, self.rows.vectors)
 
 
 def fit_both(A: Operator, cross: Cross, ridge: Array | None = None) -> TwoSidedFit:

@@ -70,7 +70,7 @@ class Skeleton(Core):
             to_left, to_right = column_side @ to_left, to_right @ row_side
             found_rank = jnp.minimum(found_rank, jnp.trace(row_side).real.round().astype(jnp.int32))
         core = unit * jnp.eye(len(Wt), dtype=R.dtype)
-        factors = Factors((cross.Ct * (1 / unit)).T @ to_left, core, to_right @ R)
+        factors = Factors((A.columns(cross.cols) * (1 / unit)) @ to_left, core, to_right @ R)
         rel_error = jnp.where(len(R) > found_rank, root(noise), 1)
         return Fit(factors, rel_error, ErrorKind.UNVERIFIED, found_rank, finite_status(R, cross.Ct))
 

@@ -167,7 +167,7 @@ def fit_core(
     factors, rel_error = poison((fit.factors, fit.rel_error), status)
     dtype = dtype if jnp.issubdtype(dtype, jnp.inexact) else A.dtype
     return CUR(
-        C=cross.Ct.T.astype(dtype),
+        C=A.columns(choice.cols).astype(dtype),
         R=cross.R.astype(dtype),
         cols=choice.cols,
         rows=choice.rows,

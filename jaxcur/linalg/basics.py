@@ -1,11 +1,14 @@
 """Small array helpers."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
+
+Tree = TypeVar("Tree")
 
 
 def adjoint(X: Array) -> Array:
@@ -77,7 +80,7 @@ def transposed(X: Array) -> Array:
     return lax.optimization_barrier(lax.optimization_barrier(X).T)
 
 
-def rarely(needed: Array, redo: Callable[[Array], Array], value: Array) -> Array:
+def rarely(needed: Array, redo: Callable[[Tree], Tree], value: Tree) -> Tree:
     """`redo(value)` if needed, else `value`. Unlike `cond`, it is skipped under vmap too."""
     state = lax.while_loop(
         lambda state: state[0], lambda state: (state[0] & False, redo(state[1])), (needed, value)

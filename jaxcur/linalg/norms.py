@@ -39,7 +39,10 @@ def energies(A: Array) -> Energies:
     rows = energy_in_place(A, 1)
     scale = jnp.where(rows.max() > limit, 1 / limit, jnp.where(rows.max() < 1 / limit, limit, 1))
     scale = scale.astype(rows.dtype)
-    rows = rarely(scale != 1, lambda _: energy_in_place(A * scale, 1), rows)
+    # The scale goes through the loop's state, or XLA would hoist the pass out and always run it.
+    rows, _ = rarely(
+        scale != 1, lambda old: (energy_in_place(A * old[1], 1), old[1] * 2), (rows, scale)
+    )
     unit = jnp.where(rows.max() > 0, unit_of(unit_of(jnp.sqrt(rows.max())) / scale), 1)
     return Energies(unit, rows / (unit * scale) ** 2, energy_in_place(A * (1 / unit), 0))
 

@@ -36,7 +36,16 @@ def orthonormalize(X: Array, ridge: Array | None = None, *, slack: float = TIGHT
     ridge projector. Rows are orthonormal to about `slack` epsilons; more slack saves passes.
     Derivatives of every order hold the set of dependent rows fixed.
     """
-    return _orthonormalize(X, ridge, slack)
+    unit = unit_of(
+        X if ridge is None else jnp.maximum(abs(X).max(), jnp.sqrt(lax.stop_gradient(ridge)))
+    )
+    basis = _orthonormalize(X * (1 / unit), None if ridge is None else ridge / unit / unit, slack)
+    return basis._replace(transform=basis.transform / unit)
+
+
+def whiten(X: Array) -> Array:
+    """Roughly (X X^H + I)^(-1/2) X, up to a rotation, for an X whose squares are in range."""
+    return _orthonormalize(X, jnp.ones((), X.real.dtype), ROUGH).vectors
 
 
 def _noise(X: Array) -> float:
@@ -47,6 +56,7 @@ def _noise(X: Array) -> float:
 class _Progress(NamedTuple):
     vectors: Array
     transform: Array
+    lengths: Array  # of X's rows, squared
     resolved: Array
     passes_left: Array
 
@@ -54,17 +64,16 @@ class _Progress(NamedTuple):
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _orthonormalize(X: Array, ridge: Array | None, slack: float) -> Basis:
     count = len(X)
-    unit = unit_of(X if ridge is None else jnp.maximum(abs(X).max(), jnp.sqrt(ridge)))
-    X = X * (1 / unit)
-    # The second term drops rows so short that their squares would underflow.
-    lengths = energy(X, 1)
-    row_noise = _noise(X) ** 2 * lengths + epsilon(X) ** 2 * min(epsilon(X) ** 2, 1e-14)
+    # Rows far shorter than this would lose digits when squared.
+    shortest = epsilon(X) ** 2 * min(epsilon(X) ** 2, 1e-14)
 
     def another_pass(state: _Progress) -> _Progress:
         G = state.vectors @ adjoint(state.vectors)
         if ridge is not None:
-            G += (ridge / unit / unit * state.transform) @ adjoint(state.transform)
+            G += (ridge * state.transform) @ adjoint(state.transform)
         size = diagonal(G)
+        lengths = jnp.where(state.passes_left == _MOST_PASSES, size, state.lengths)
+        row_noise = _noise(X) ** 2 * lengths + shortest
         # Rounding error grows with the coefficients. The cap keeps a row that has something to add
         # even though ill-chosen earlier rows blur its direction.
         weights = squared(state.transform)
@@ -76,15 +85,19 @@ def _orthonormalize(X: Array, ridge: Array | None, slack: float) -> Basis:
         done = jnp.all(~alive | resolved & (energy(W, 1) <= slack))
         passes_left = jnp.where(done, 0, state.passes_left - 1)
         W = W * scale * (resolved | (passes_left > 0))[:, None]
-        return _Progress(W @ state.vectors, W @ state.transform, resolved, passes_left)
+        return _Progress(W @ state.vectors, W @ state.transform, lengths, resolved, passes_left)
 
     start = _Progress(
-        X, jnp.eye(count, dtype=X.dtype), jnp.zeros(count, bool), jnp.int32(_MOST_PASSES)
+        X,
+        jnp.eye(count, dtype=X.dtype),
+        jnp.zeros(count, X.real.dtype),
+        jnp.zeros(count, bool),
+        jnp.int32(_MOST_PASSES),
     )
     end = lax.while_loop(lambda state: state.passes_left > 0, another_pass, start)
-    blur = energy(end.transform, 1) * lengths.max() * (2 * _noise(X)) ** 2
+    blur = energy(end.transform, 1) * end.lengths.max() * (2 * _noise(X)) ** 2
     rank = jnp.sum(end.resolved & (blur < 1), dtype=jnp.int32)
-    return Basis(end.vectors, end.transform / unit, rank)
+    return Basis(end.vectors, end.transform, rank)
 
 
 @_orthonormalize.defjvp

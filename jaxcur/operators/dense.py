@@ -50,14 +50,25 @@ class Dense(Operator):
         return Energies(unit, columns, rows) if self.flipped else self.measured
 
     def rows(self, indices: Array) -> Array:
-        return take(self.array, indices, 1).T if self.flipped else take(self.array, indices)
+        return transposed(self.T.columns(indices)) if self.flipped else take(self.array, indices)
+
+    def columns(self, indices: Array) -> Array:
+        if self.flipped:
+            return super().columns(indices)
+        # On its own, XLA gathers column by column. Fused into a concatenation, the gather runs
+        # along the rows, which is twice as quick.
+        halves = [take(self.array, half, 1) for half in jnp.array_split(indices, 2)]
+        return jnp.concatenate(halves, axis=1)
+
+    def coordinates(self, basis: Array) -> Array:
+        X = basis.conj().astype(self.dtype)
+        return transposed(self.array @ transposed(X)) if self.flipped else X @ self.array
 
     def premultiply(self, X: Array) -> Array:
-        X = X.astype(self.dtype)
-        if self.flipped:
-            return transposed(self.array @ transposed(X))
-        # Under vmap, an X shared by the batch would make XLA copy A. So let X depend on A.
-        return jnp.where(jnp.isnan(self.array[:1, :1]), 0, X) @ self.array
+        if not self.flipped:
+            # Under vmap, an X shared by the batch would make XLA copy A. So let X depend on A.
+            X = jnp.where(jnp.isnan(self.array[:1, :1]), 0, X)
+        return self.coordinates(X.conj())
 
     def premultiply_sparse(self, S: SparseRows, then: Array | None = None) -> Array:
         def by_product() -> Array:

@@ -44,6 +44,10 @@ class Operator(abc.ABC):
     def premultiply(self, X: Array) -> Array:
         """X @ A."""
 
+    def columns(self, indices: Array) -> Array:
+        """A[:, indices], as a tall matrix."""
+        return self.T.rows(indices).T
+
     def premultiply_sparse(self, S: SparseRows, then: Array | None = None) -> Array:
         """S @ A, or `then @ S @ A`."""
         X = S.to_dense(self.shape[0])

@@ -10,7 +10,7 @@ from jaxcur.base.checks import as_count
 from jaxcur.base.numerics import epsilon
 from jaxcur.base.pytree import pytree, static
 from jaxcur.cores.core import ColumnFit
-from jaxcur.linalg.basics import adjoint, divide, energy, rarely, take
+from jaxcur.linalg.basics import adjoint, rarely, take
 from jaxcur.linalg.orthonormal import ROUGH, orthonormalize
 from jaxcur.linalg.pivoting import longest, pivot
 from jaxcur.operators.operator import Operator
@@ -99,14 +99,13 @@ class ProjectedSelector(Selector):
         )
         left = orthonormalize(sketch.T.coordinates(right), slack=ROUGH).vectors
         # The true norms are cheap, and on a flat spectrum they matter more than the sketch.
-        correction = divide(A.energies.columns, sketch.energies.columns)
-        return Projection.of(sketch, sketch.coordinates(left)).stretched(correction), right
+        return Projection.of(sketch, sketch.coordinates(left), A.energies.columns), right
 
 
 def _leading_first(columns: Projection, chosen: Array) -> Array:
     """Reorder a nearly exact choice by pivoting, so that the core's bases lose no digits."""
     count = len(chosen)
-    nearly_exact = columns.tail(count) < epsilon(columns.inside) * energy(columns.inside)
+    nearly_exact = columns.tail(count) < epsilon(columns.inside) * columns.by_direction.sum()
 
     def reorder(chosen: Array) -> Array:
         return take(chosen, pivot(take(columns.inside, chosen, 1), count, longest))

@@ -56,7 +56,7 @@ def _ridge(columns: Projection, count: int) -> Array:
     head lacks. Any less, and picks would be spent on noise.
     """
     tail = columns.tail(count)
-    across_gap = jnp.sqrt(tail / (1 / energy(columns.inside[:count], 1)).sum())
+    across_gap = jnp.sqrt(tail / (1 / columns.by_direction[:count]).sum())
     return jnp.where(tail > 0, jnp.maximum(_RIDGE * tail / count, across_gap), 1)
 
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcur.base.numerics import epsilon
-from jaxcur.linalg.basics import divide, energy
-from jaxcur.linalg.orthonormal import ROUGH, orthonormalize
+from jaxcur.linalg.basics import divide, energy, squared
+from jaxcur.linalg.orthonormal import whiten
 from jaxcur.operators.operator import Operator
 
 
@@ -19,27 +19,33 @@ class Projection(NamedTuple):
     Attributes:
         inside: each column's coordinates in the subspace.
         outside: each column's squared distance from it. These parts are modelled as orthogonal.
+        by_direction: the energy of each row of `inside`.
     """
 
     inside: Array
     outside: Array
+    by_direction: Array
 
     @classmethod
-    def of(cls, A: Operator, coordinates: Array) -> Projection:
-        """From the coordinates of A's columns in an orthonormal basis."""
+    def of(cls, A: Operator, coordinates: Array, norms: Array | None = None) -> Projection:
+        """From the coordinates of A's columns in an orthonormal basis.
+
+        If A is a sketch, each column can be stretched to its true squared norm, given in `norms`.
+        """
         unit, _, total = A.energies
-        inside = coordinates * (1 / unit)
+        scale = 1 / unit
+        if norms is not None:
+            scale, total = scale * jnp.sqrt(divide(norms, total)), norms
+        inside = coordinates * scale
+        squares = squared(inside)
+        by_direction = squares.sum(1)
         if len(inside) >= min(A.shape):
-            return cls(inside, jnp.zeros_like(total))
+            return cls(inside, jnp.zeros_like(total), by_direction)
         # Pythagoras cancels when little is outside. The basis ends in a direction drawn from what
         # the others miss, so that direction's energy bounds the rest, however small it is.
-        outside = jnp.maximum(total * (1 - 8 * epsilon(total)) - energy(inside, 0), 0)
-        most = 4 * min(A.shape) * energy(inside[-1])
-        return cls(inside, outside * jnp.minimum(divide(most, outside.sum()), 1))
-
-    def stretched(self, factors: Array) -> Projection:
-        """With each column's squared length multiplied by its factor."""
-        return Projection(self.inside * jnp.sqrt(factors), self.outside * factors)
+        outside = jnp.maximum(total * (1 - 8 * epsilon(total)) - squares.sum(0), 0)
+        most = 4 * min(A.shape) * by_direction[-1]
+        return cls(inside, outside * jnp.minimum(divide(most, outside.sum()), 1), by_direction)
 
     def rounding(self) -> Array:
         """For each column, the squared length below which its residual means nothing."""
@@ -48,9 +54,8 @@ class Projection(NamedTuple):
 
     def tail(self, rank: int) -> Array:
         """The energy that the first `rank` directions miss, or rounding's share if that is more."""
-        by_direction = energy(self.inside, 1)
-        share = jnp.where(jnp.arange(len(by_direction)) < rank, epsilon(self.inside) ** 2, 1)
-        return self.outside.sum() + by_direction @ share
+        share = jnp.where(jnp.arange(len(self.inside)) < rank, epsilon(self.inside) ** 2, 1)
+        return self.outside.sum() + (self.by_direction * share).sum()
 
     def ridge_projector(self, ridge: Array) -> tuple[Array, Array]:
         """(F, p) with F^H F + diag(p) = K (K + ridge I)^-1, where K is the model of A^H A.
@@ -58,5 +63,5 @@ class Projection(NamedTuple):
         Its diagonal holds the ridge leverage scores. This is Woodbury's identity.
         """
         weights = lax.rsqrt(self.outside + ridge)
-        whitened = orthonormalize(self.inside * weights, jnp.ones_like(ridge), slack=ROUGH).vectors
+        whitened = whiten(self.inside * weights)
         return whitened * (weights * jnp.sqrt(ridge)), self.outside * weights**2
