@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.extend.core.primitives import dot_general_p
 from reference import (
     PRESETS,
     SELECTORS,
@@ -222,3 +223,27 @@ def test_smooth_kernel_is_exact_in_double_precision(x64):
     A = np.exp(-10 * (x[:, None] - y) ** 2)
     for core in ("optimal", "skeleton"):
         assert error(A, jaxcur.cur(A, 30, core=core)) < 20 * np.finfo(np.float64).eps
+
+
+@pytest.mark.parametrize("core", [jaxcur.cores.Optimal(0.0), jaxcur.cores.Skeleton(0.0)])
+def test_zero_ridge_at_extreme_scales(core):
+    for A, _ in (LOW_RANK["tiny"], LOW_RANK["huge"]):
+        assert error(A, jaxcur.cur(A, 5, method="fast", core=core)) < EXACT
+
+
+def test_products_rounded_as_on_a_tpu(monkeypatch):
+    bind = dot_general_p.bind
+
+    def rounding_bind(*operands, precision, **parameters):
+        if precision != (jax.lax.Precision.HIGHEST,) * 2:
+            operands = [jax.lax.reduce_precision(x, 8, 7) for x in operands]
+        return bind(*operands, precision=precision, **parameters)
+
+    jax.clear_caches()
+    monkeypatch.setattr(dot_general_p, "bind", rounding_bind)
+    A = (1 + 2.0**-12) * jnp.eye(128)
+    try:
+        assert (A @ jnp.eye(128))[0, 0] == 1
+        np.testing.assert_allclose(jaxcur.cur(A, 128).to_dense(), A, atol=2.0**-20)
+    finally:
+        jax.clear_caches()

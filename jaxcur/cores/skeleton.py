@@ -11,7 +11,7 @@ from jaxcur.base.pytree import pytree
 from jaxcur.base.status import ErrorKind, finite_status
 from jaxcur.cores.core import Core, Cross, Fit, real_setting
 from jaxcur.cores.factors import Factors
-from jaxcur.linalg.basics import divide, energy, root, take, unit_of
+from jaxcur.linalg.basics import divide, energy, in_square_units, root, take, unit_of
 from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.linalg.svd import leading_projectors
 from jaxcur.operators.operator import Operator
@@ -59,7 +59,7 @@ class Skeleton(Core):
 
         ridge = real_setting(self.ridge, R)
         if ridge is not None:
-            basis = orthonormalize(Wt, ridge / unit / unit)
+            basis = orthonormalize(Wt, in_square_units(ridge, unit))
         elif self.rtol is None and len(R) > len(Wt):
             basis = orthonormalize(Wt, _fitted_ridge(Wt, noise))
 

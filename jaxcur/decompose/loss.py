@@ -126,7 +126,7 @@ def _optimal_loss_jvp(
     on_rows = adjoint(M @ (Wr * unit)) @ (A.coordinates(Qc) / unit - M @ Qr)
     residual = array / unit - transposed(Qc) @ (M @ Qr)
     loss = energy_in_place(residual, 1).sum() / total
-    weight = 2 / total / unit
+    weight = 2 / total * (1 / unit)
     gradient = weight * (residual - array * (loss / unit))
     gradient = gradient.at[rows].add(-weight * on_rows).at[:, cols].add(-weight * on_columns.T)
     return loss, (gradient.conj() * tangents[0]).real.sum()

@@ -50,6 +50,11 @@ def unit_of(X: Array) -> Array:
     return jnp.where(power == 0, 1, jnp.minimum(power, 1 / info.tiny))
 
 
+def in_square_units(x: Array, unit: Array) -> Array:
+    """x / unit^2. XLA would merge two divisions into one, by a square that may overflow."""
+    return x * (1 / unit) * (1 / unit)
+
+
 def take(X: Array, indices: Array, axis: int = 0) -> Array:
     """Index with values known to be in range, without the code that NumPy's rules would add."""
     at = X.at[(slice(None),) * axis + (indices,)]

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcur.base.numerics import epsilon, full_precision
-from jaxcur.linalg.basics import adjoint, diagonal, energy, squared, unit_of
+from jaxcur.linalg.basics import adjoint, diagonal, energy, in_square_units, squared, unit_of
 from jaxcur.linalg.cholesky import inverse_cholesky
 
 TIGHT, ROUGH = 4, 20_000  # values of `slack`: for a result, and for choosing indices
@@ -39,7 +39,9 @@ def orthonormalize(X: Array, ridge: Array | None = None, *, slack: float = TIGHT
     unit = unit_of(
         X if ridge is None else jnp.maximum(abs(X).max(), jnp.sqrt(lax.stop_gradient(ridge)))
     )
-    basis = _orthonormalize(X * (1 / unit), None if ridge is None else ridge / unit / unit, slack)
+    basis = _orthonormalize(
+        X * (1 / unit), None if ridge is None else in_square_units(ridge, unit), slack
+    )
     return basis._replace(transform=basis.transform / unit)
 
 

@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 from jaxcur.base.checks import as_count, as_key, as_matrix, check_non_negative
 from jaxcur.base.numerics import epsilon
 from jaxcur.base.status import poison, raise_on_failure, settings_status
-from jaxcur.linalg.basics import energy, squared
+from jaxcur.linalg.basics import energy, in_square_units, squared
 from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.linalg.svd import svd
 from jaxcur.operators.entry import on_arrays
@@ -92,6 +92,6 @@ def _ridge_scores(A: Operator, rank: int, key: Array | None, exact: bool, ridge:
     unit, total = A.energies.unit, jnp.maximum(A.energies.rows.sum(), 1)
     rounding = (32 * epsilon(ridge)) ** 2
     F, p = projection.ridge_projector(
-        jnp.clip(ridge / unit / unit, rounding * total, total / rounding**2)
+        jnp.clip(in_square_units(ridge, unit), rounding * total, total / rounding**2)
     )
     return energy(F, 0) + p
