@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import export
 from reference import (
     SELECTORS,
     STRATEGIES,
@@ -93,7 +94,7 @@ def test_jit_of_vmap_of_grad_traces_once_and_keeps_members_apart(method, core):
 
 
 def assert_portable(function, *arguments):
-    exported = jax.export.export(jax.jit(function), platforms=["tpu", "cuda"])(*arguments)
+    exported = export.export(jax.jit(function), platforms=["tpu", "cuda"])(*arguments)
     text = exported.mlir_module()
     assert "callback" not in text
     assert not re.search(r"[<x]f64>", text)

@@ -30,6 +30,8 @@ def test_bad_rank(rank):
         (lambda: cur([["a"]], 1), "A must be a dense array of numbers"),
         (lambda: cur(scipy.sparse.csr_array(A), 1), "A must be a dense array.*csr_array"),
         (lambda: cur(np.ma.masked_less(A, 0), 1), "A has masked entries"),
+        (lambda: cur(np.eye(3) * 1e100, 1), "outside the range of float32"),
+        (lambda: cur(np.eye(3) * 1e-100, 1), "outside the range of float32"),
         (lambda: cur(A, 2, 7), "key must be one JAX PRNG key"),
         (lambda: cur(A, 2, jax.random.split(jax.random.key(0))), "key must be one"),
         (lambda: cur(A, 2, method="quick"), "method must be one of 'fast'"),
@@ -104,6 +106,10 @@ def test_host_arrays_of_any_layout():
     frozen.flags.writeable = False
     for given in (A.tolist(), np.asfortranarray(A), frozen, A.astype(">f4"), A.astype(float)):
         np.testing.assert_array_equal(from_indices(given, [0], [0]).to_dense(), expected)
+
+
+def test_large_integers_do_not_wrap():
+    assert from_indices(np.array([[2**40, 1]]), [0], [0]).C[0, 0] == 2.0**40
 
 
 def test_import_changes_no_setting_and_loads_no_extra():

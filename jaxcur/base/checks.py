@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcur.base.numerics import working_dtype
+
 T = TypeVar("T")
 
 
@@ -24,10 +26,29 @@ def as_matrix(A: Any, name: str = "A") -> Array:
             )
         if np.ma.is_masked(A):
             raise ValueError(f"{name} has masked entries: fill them first.")
-        A = jax.device_put(host if host.dtype.isnative else host.astype(host.dtype.newbyteorder()))
+        A = jax.device_put(_in_jax_dtype(host, name))
     if A.ndim < 2 or 0 in A.shape[-2:]:
         raise ValueError(f"{name} must have shape (..., m, n) with m, n >= 1, got {A.shape}.")
     return A
+
+
+def _in_jax_dtype(host: np.ndarray, name: str) -> np.ndarray:
+    """Unless x64 is on, JAX narrows 64-bit data: it would wrap integers and flush tiny floats."""
+    native = host.dtype.newbyteorder("=")
+    if jax.dtypes.canonicalize_dtype(native) == native:
+        return host.astype(native, copy=False)
+    dtype = jax.dtypes.canonicalize_dtype(working_dtype(native))
+    with np.errstate(over="ignore"):
+        narrowed = host.astype(dtype)
+    limits = np.finfo(dtype)
+    if not limits.tiny <= abs(narrowed).max(initial=0) <= limits.max:
+        peak = abs(host).max(initial=0)
+        if 0 < peak < math.inf:
+            raise ValueError(
+                f"{name}'s largest entry, {peak:.3g}, is outside the range of {dtype}. Rescale "
+                f"{name}, or call jax.config.update('jax_enable_x64', True)."
+            )
+    return narrowed
 
 
 def as_count(value: Any, name: str, most: float = math.inf, least: int = 1) -> int:

@@ -81,14 +81,14 @@ def _subspace_scores(A: Operator, rank: int, key: Array | None, exact: bool) -> 
 
 def _ridge_scores(A: Operator, rank: int, key: Array | None, exact: bool, ridge: Array) -> Array:
     m, n = A.shape
-    if exact:
-        X = A.rows(jnp.arange(m))
-        if m > n:  # only X^H X matters, and a square factor has the same
-            X = orthonormalize(X.T).vectors.conj() @ X
-        return energy(orthonormalize(X, ridge).vectors, 0)
-
-    basis = row_basis(A.T, min(2 * rank + 10, m, n), key, _POWER_STEPS)
-    projection = Projection.of(A, A.coordinates(basis))
+    if not exact:
+        coordinates = A.coordinates(row_basis(A.T, min(2 * rank + 10, m, n), key, _POWER_STEPS))
+    elif m > n:
+        coordinates = A.coordinates(orthonormalize(A.T.rows(jnp.arange(n))).vectors)
+    else:
+        coordinates = A.rows(jnp.arange(m))
+    projection = Projection.of(A, coordinates)
+    # A ridge below the rounding error would count that error as rank.
     unit, total = A.energies.unit, jnp.maximum(A.energies.rows.sum(), 1)
     rounding = (32 * epsilon(ridge)) ** 2
     F, p = projection.ridge_projector(
