@@ -36,12 +36,11 @@ def orthonormalize(X: Array, ridge: Array | None = None, *, slack: float = TIGHT
     ridge projector. Rows are orthonormal to about `slack` epsilons; more slack saves passes.
     Derivatives of every order hold the set of dependent rows fixed.
     """
-    unit = unit_of(
-        X if ridge is None else jnp.maximum(abs(X).max(), jnp.sqrt(lax.stop_gradient(ridge)))
-    )
-    basis = _orthonormalize(
-        X * (1 / unit), None if ridge is None else in_square_units(ridge, unit), slack
-    )
+    unit = unit_of(X)
+    if ridge is not None:
+        unit = unit_of(jnp.maximum(abs(X).max(), jnp.sqrt(lax.stop_gradient(ridge))))
+        ridge = in_square_units(ridge, unit)
+    basis = _orthonormalize(X * (1 / unit), ridge, slack)
     return basis._replace(transform=basis.transform / unit)
 
 

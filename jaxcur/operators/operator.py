@@ -14,7 +14,7 @@ from jaxcur.linalg.sparse_rows import SparseRows
 
 
 class Operator(abc.ABC):
-    """One m x n matrix. Thin matrices go in and come out wide: their long axis is the last."""
+    """One m x n matrix. Thin matrices are passed wide, with their long axis last."""
 
     @property
     @abc.abstractmethod

@@ -5,7 +5,7 @@ from jax import Array
 
 from jaxcur.base.numerics import epsilon
 from jaxcur.base.pytree import pytree
-from jaxcur.linalg.basics import adjoint, divide, energy
+from jaxcur.linalg.basics import adjoint, divide, energy, inner
 from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.linalg.pivoting import longest, pivot
 from jaxcur.linalg.svd import svd
@@ -31,13 +31,9 @@ class Greedy(ProjectedSelector):
         def drop_in_error(residual: Array, outside: Array) -> Array:
             # Lifting the residual to unit size keeps its fourth powers in range.
             lift = divide(1, energy(residual) + outside.sum())
-            explained = (
-                residual.conj() * ((lift * residual @ adjoint(residual)) @ residual)
-            ).real.sum(0)
-            return divide(
-                jnp.maximum(explained, 0) + lift * outside * outside,
-                longest(residual, outside) + rounding,
-            )
+            gram = (lift * residual) @ adjoint(residual)
+            explained = jnp.maximum(inner(residual, gram @ residual), 0) + lift * outside * outside
+            return divide(explained, longest(residual, outside) + rounding)
 
         return pivot(columns.inside, count, drop_in_error, outside=columns.outside)
 
@@ -53,20 +49,14 @@ class Osinsky(ProjectedSelector):
         basis = orthonormalize(columns.inside).vectors
         _, s, rotation = svd(columns.inside @ adjoint(basis))
         lead = min(count, len(s))
-        lead_then_tail = (
-            jnp.where(jnp.arange(len(s)) < lead, s > epsilon(s) * s[0], s)[:, None]
-            * rotation
-            @ basis
-        )
+        # The leading singular vectors at unit length, above the rest of A at its true size.
+        lengths = jnp.where(jnp.arange(len(s)) < lead, s > epsilon(s) * s[0], s)
+        stacked = (lengths[:, None] * rotation) @ basis
         rounding = columns.rounding()
 
         def leverage_over_tail(residual: Array, outside: Array) -> Array:
             return divide(energy(residual[:lead], 0), longest(residual[lead:], outside) + rounding)
 
         return pivot(
-            lead_then_tail,
-            count,
-            leverage_over_tail,
-            outside=columns.outside,
-            projected_rows=slice(lead),
+            stacked, count, leverage_over_tail, outside=columns.outside, projected_rows=slice(lead)
         )
