@@ -170,12 +170,17 @@ def draw(times, errors, path):
     import matplotlib.pyplot as plt
 
     _, ax = plt.subplots(figsize=(7.5, 4.5), layout="constrained")
+    peer_markers = iter("s^vDPX")
     for name, seconds in times.items():
-        if math.isfinite(seconds) and "no CUR" not in name:
-            point, own = (1e3 * seconds, errors[name]), name in PRESETS
-            ax.scatter(*point, color="C0" if own else "gray")
-            text = f"jaxcur {name}" if own else name
-            ax.annotate(text, point, (0, 7), textcoords="offset points", ha="center", fontsize=9)
+        if not math.isfinite(seconds) or name not in errors or "no CUR" in name:
+            continue
+        point = 1e3 * seconds, errors[name]
+        if name in PRESETS:
+            ax.scatter(*point, color="C0")
+            ax.annotate(f"jaxcur {name}", point, (0, 7), textcoords="offset points", ha="center")
+        else:
+            ax.scatter(*point, color="gray", marker=next(peer_markers), label=name)
+    ax.legend()
     ax.set(xscale="log", xlabel="milliseconds", ylabel="error / SVD's error - 1")
     ax.set(title="Error against time (geometric means; lower left is better)")
     ax.margins(0.12)
