@@ -60,6 +60,7 @@ def error_cases():
         ("faces", data.lfw_subset().reshape(200, -1), (10, 40)),
         ("Gaussian kernel", np.exp(-cdist(points, points, "sqeuclidean") / 4), (20, 60)),
         ("Laplace kernel", np.exp(-cdist(points, others)), (16, 64)),
+        ("kernel on a line", np.exp(-abs(i[:, None] - i) / 120), (12, 30)),
         ("attention weight", _weight("2.attn.c_proj"), (32, 128)),
         ("MLP weight", _weight("4.mlp.c_fc"), (32, 128)),
         ("sparse non-negative", _sparse_outer_products(rng, 3000, 300), (10, 30)),

@@ -172,7 +172,7 @@ def draw(times, errors, path):
     _, ax = plt.subplots(figsize=(7.5, 4.5), layout="constrained")
     peer_markers = iter("s^vDPX")
     for name, seconds in times.items():
-        if not math.isfinite(seconds) or name not in errors or "no CUR" in name:
+        if not math.isfinite(seconds) or "no CUR" in name:
             continue
         point = 1e3 * seconds, errors[name]
         if name in PRESETS:

@@ -22,7 +22,8 @@ from jaxcur.linalg.basics import adjoint, argmax, energy, inner, put, take
 from jaxcur.select.projected import ProjectedSelector
 from jaxcur.sketch.projection import Projection
 
-_RIDGE = 3.5  # times the tail's energy per chosen column; the error varies little from 2 to 10
+_RIDGE = 3  # times the tail's energy per chosen column; the error varies little from 2 to 10
+_GAP_SHARE = 0.3  # the energies along rough directions overstate the smallest singular values
 _BLUR = 3e-4  # added to P_jj, relative to its first value, so that rounding cannot win a pick
 _POOL = 2048  # the fewest candidates that a wide matrix is thinned to
 _SPENT = 0.1  # a pool is drawn again once its best gain falls to this share of its first
@@ -57,7 +58,7 @@ def _ridge(columns: Projection, count: int) -> Array:
     """
     tail = columns.tail(count)
     across_gap = jnp.sqrt(tail / (1 / columns.by_direction[:count]).sum())
-    return jnp.where(tail > 0, jnp.maximum(_RIDGE * tail / count, across_gap), 1)
+    return jnp.where(tail > 0, jnp.maximum(_RIDGE * tail / count, _GAP_SHARE * across_gap), 1)
 
 
 class _Scores(NamedTuple):
