@@ -1,15 +1,18 @@
 """CUR decomposition in JAX: A ~ C @ U @ R, from actual columns and rows of A."""
 
 from jaxcur import cores, operators, select, sketch
+from jaxcur.base.lazy import lazy_submodules
 from jaxcur.base.status import ErrorKind, Status
 from jaxcur.cores.factors import Factors
 from jaxcur.decompose.cur import cur, from_indices
 from jaxcur.decompose.loss import cur_loss, reconstruction_loss
 from jaxcur.decompose.result import CUR, Info
 from jaxcur.decompose.selection import Selection, select_columns, select_rows
+from jaxcur.io import load, save
 from jaxcur.sketch.leverage import leverage_scores
 
 __version__ = "0.1.0"
+__getattr__ = lazy_submodules(__name__, {"nn": None})
 
 __all__ = [
     "CUR",
@@ -23,8 +26,10 @@ __all__ = [
     "cur_loss",
     "from_indices",
     "leverage_scores",
+    "load",
     "operators",
     "reconstruction_loss",
+    "save",
     "select",
     "select_columns",
     "select_rows",

@@ -19,6 +19,8 @@ class Status(enum.IntEnum):
     NOT_FINITE = 1
     BAD_INDEX = 2
     BAD_SETTING = 3
+    LAYER_NOT_FINITE = 4
+    TOO_FEW_SAMPLES = 5
 
 
 class ErrorKind(enum.IntEnum):
@@ -41,6 +43,11 @@ _MESSAGES = {
     ),
     Status.BAD_INDEX: "rows or cols holds an index out of range: use 0 <= index < size",
     Status.BAD_SETTING: "ridge or rtol is negative or not finite",
+    Status.LAYER_NOT_FINITE: "hidden or w_out is not finite: it holds NaN or Inf",
+    Status.TOO_FEW_SAMPLES: (
+        "hidden has too few calibration samples: there must be more than count, and several times "
+        "as many give a better fit"
+    ),
 }
 
 
@@ -49,10 +56,10 @@ def status_unless(fine: ArrayLike, trouble: Status) -> Array:
     return jnp.where(fine, np.int32(Status.OK), np.int32(trouble))
 
 
-def finite_status(*arrays: Array) -> Array:
+def finite_status(*arrays: Array, trouble: Status = Status.NOT_FINITE) -> Array:
     """`OK` if these parts or sketches of A are finite."""
     # Zero times an entry is NaN just when that entry is not finite, and a sum is quick to take.
-    return status_unless(sum((x * 0).sum() for x in arrays) == 0, Status.NOT_FINITE)
+    return status_unless(sum((x * 0).sum() for x in arrays) == 0, trouble)
 
 
 def settings_status(settings: object) -> Array:

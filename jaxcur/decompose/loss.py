@@ -89,6 +89,12 @@ def _cur_loss(A: Dense, plan: Plan) -> tuple[Array, Array]:
     return poison(loss, status), status
 
 
+@on_arrays()
+def loss_at_indices(A: Dense, rows: Array, cols: Array) -> Array:
+    """`cur_loss` with the optimal core, at indices known to be in range."""
+    return poison(_optimal_loss(A.array, Choice(rows, cols, A.status())), A.status())
+
+
 def _denominator(A: Operator) -> Array:
     total = A.energies.rows.sum()
     return jnp.where(total == 0, 1, total)

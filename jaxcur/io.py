@@ -1,0 +1,110 @@
+"""Saving and loading results and parameter trees, as safetensors files.
+
+The file's metadata holds the format's version, and the tree as JSON. In it, each node is an object
+with one key: "array", "key", "value", "dict", "list", "tuple", or the public name of a class.
+"""
+
+import json
+import os
+import pkgutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+_VERSION = 1
+_RESULTS = "CUR", "Info", "Factors", "Selection"
+_LAYERS = "CURMatrix", "CURLinear", "CUREmbedding", "CURLoRA", "KVCache", "SoftSelector"
+_STATES = "LowRankPenalty", "Moments", "Pruned"
+_CLASSES = {name: name for name in _RESULTS} | {name: f"nn.{name}" for name in _LAYERS + _STATES}
+
+
+def save(path: str | os.PathLike[str], tree: Any) -> None:
+    """Write arrays, the library's results and layers, and dicts, lists and tuples of them.
+
+    The file is replaced in one step, so a save that fails leaves the old one whole.
+    """
+    arrays: dict[str, np.ndarray] = {}
+    metadata = {"jaxcur.tree": json.dumps(_encode(tree, arrays)), "jaxcur.format": str(_VERSION)}
+    path = Path(path).resolve()
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".jaxcur") as folder:
+        draft = Path(folder, path.name)
+        draft.touch()
+        mode = (path if path.exists() else draft).stat().st_mode  # safetensors makes files private
+        safetensors.numpy.save_file(arrays, draft, metadata)
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
+        draft.chmod(mode)
+        draft.replace(path)
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """Read what `save` wrote, bit for bit. No code in the file is run.
+
+    Arrays come back as JAX's, except that 64-bit ones stay NumPy's unless x64 is on.
+    """
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            version = metadata.get("jaxcur.format")
+            if version is None:
+                raise ValueError(f"{path} was not written by jaxcur.save.")
+            if version != str(_VERSION):
+                raise ValueError(f"{path} has format {version}: upgrade jaxcur to read it.")
+            return _decode(json.loads(metadata["jaxcur.tree"]), file)
+    except (safetensors.SafetensorError, json.JSONDecodeError, KeyError) as error:
+        raise ValueError(f"{path} is damaged, or is not a safetensors file: {error}") from error
+
+
+def _class_named(name: str) -> type:
+    return pkgutil.resolve_name(f"jaxcur:{_CLASSES[name]}")
+
+
+def _encode(node: Any, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+    kind = type(node).__name__
+    if isinstance(node, jax.Array) and jax.dtypes.issubdtype(node.dtype, jax.dtypes.prng_key):
+        return {"key": [_encode(jax.random.key_data(node), arrays), str(jax.random.key_impl(node))]}
+    if (
+        isinstance(node, jax.Array | np.ndarray | np.generic)
+        and np.dtype(node.dtype).kind not in "OUSMm"
+    ):
+        # Plain bytes, since safetensors lacks some of JAX's dtypes.
+        host = np.asarray(node, node.dtype.newbyteorder("<"))
+        arrays[str(len(arrays))] = host.ravel().view(np.uint8)
+        return {"array": [str(len(arrays) - 1), host.dtype.name, host.shape]}
+    if node is None or isinstance(node, bool | int | float | str):
+        return {"value": node}
+    if isinstance(node, Mapping):
+        return {"dict": [[_encode(x, arrays) for x in item] for item in node.items()]}
+    if type(node) in (list, tuple):
+        return {kind: [_encode(child, arrays) for child in node]}
+    if kind in _CLASSES and type(node) is _class_named(kind):
+        return {kind: {name: _encode(child, arrays) for name, child in vars(node).items()}}
+    raise TypeError(
+        f"Cannot save a {kind}: use arrays, jaxcur's own types, and dicts, lists or tuples of them."
+    )
+
+
+def _decode(node: dict[str, Any], file: Any) -> Any:
+    [(kind, content)] = node.items()
+    match kind:
+        case "array":
+            name, dtype, shape = content
+            host = file.get_tensor(name).view(jnp.dtype(dtype)).reshape(shape)
+            fits = jax.dtypes.canonicalize_dtype(host.dtype) == host.dtype
+            return jnp.asarray(host) if fits else host
+        case "key":
+            return jax.random.wrap_key_data(_decode(content[0], file), impl=content[1])
+        case "value":
+            return content
+        case "dict":
+            return {_decode(key, file): _decode(child, file) for key, child in content}
+        case "list" | "tuple":
+            return (list if kind == "list" else tuple)(_decode(child, file) for child in content)
+    return _class_named(kind)(**{name: _decode(child, file) for name, child in content.items()})

@@ -1,0 +1,60 @@
+"""Backward elimination for least squares, from an inverse Gram matrix."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcur.linalg.basics import argmax, diagonal, energy, even_blocks, put, take
+
+_PANEL = 96
+
+
+class _Panel(NamedTuple):
+    """Removals not yet applied to P and W, as rows of the Cholesky factor of [P | W].
+
+    `pivots` and `lengths` are P's diagonal and W's squared row norms, with them applied.
+    """
+
+    of_inverse: Array
+    of_weights: Array
+    pivots: Array
+    lengths: Array
+    present: Array
+
+
+def backward_elimination(P: Array, W: Array) -> tuple[Array, Array]:
+    """Remove a real X's columns one by one, each time the one that a refit of X @ W misses least.
+
+    Takes P = (X^T X)^-1. Returns the columns in order of removal, and how much each removal raised
+    the squared error. Removing j costs ||W[j]||^2 / P[j, j] (Hassibi and Stork, 1993).
+    """
+    n = len(P)
+    panels, height = even_blocks(n, _PANEL)
+
+    def remove_panel(state: tuple[Array, ...], _: None) -> tuple[tuple[Array, ...], list[Array]]:
+        P, W, present = state
+
+        def remove(panel: _Panel, t: Array) -> tuple[_Panel, list[Array]]:
+            U, V, pivots, lengths, present = panel
+            j = argmax(jnp.where(present, -jnp.nan_to_num(abs(lengths / pivots)), -jnp.inf))
+            along = take(U, j, 1)
+            u, v = take(P, j) - along @ U, take(W, j) - along @ V
+            scale = jnp.where(take(present, j) & (take(u, j) > 0), lax.rsqrt(take(u, j)), 0)
+            u, v = u * scale, v * scale
+            lengths -= u * (2 * (W @ v - (V @ v) @ U) - u * energy(v))
+            present &= jnp.arange(n) != j
+            return _Panel(put(U, t, u), put(V, t, v), pivots - u * u, lengths, present), [
+                j,
+                energy(v),
+            ]
+
+        U, V = (jnp.zeros_like(X, shape=(height, X.shape[1])) for X in (P, W))
+        start = _Panel(U, V, diagonal(P), energy(W, 1), present)
+        panel, removed = lax.scan(remove, start, jnp.arange(height))
+        U, V = panel.of_inverse, panel.of_weights
+        return (P - U.T @ U, W - U.T @ V, panel.present), removed
+
+    start: tuple[Array, ...] = P, W, jnp.ones_like(P, bool, shape=n)
+    order, costs = lax.scan(remove_panel, start, length=panels)[1]
+    return order.ravel()[:n], costs.ravel()[:n]

@@ -1,0 +1,105 @@
+"""Equinox: the layers, `compress(model, budget, calibration)`, `save` and `load`.
+
+Equinox's own layers use their weight through `@` or an index, so they hold a `CURMatrix` as it is.
+By default `compress` maps the model over each batch's first axis.
+"""
+
+import copy
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxcur.nn import layers
+from jaxcur.nn.adapter import Adapter
+from jaxcur.nn.matrix import CURMatrix
+from jaxcur.nn.names import named_leaves
+
+__all__ = ["CUREmbedding", "CURLinear", "compress", "load", "save"]
+
+
+class CURLinear(eqx.Module):
+    """`eqx.nn.Linear` with a factored weight, of shape (out_features, in_features)."""
+
+    weight: CURMatrix
+    bias: Array | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        rank: int,
+        use_bias: bool = True,
+        dtype: DTypeLike = jnp.float32,
+        *,
+        key: Array,
+    ):
+        layer = layers.CURLinear.init(
+            key, in_features, out_features, rank, use_bias=use_bias, dtype=dtype
+        )
+        self.weight, self.bias = layer.weight.T, layer.bias
+
+    def __call__(self, x: Array, *, key: Array | None = None) -> Array:
+        return layers.affine(x, self.weight.T, self.bias)
+
+
+class CUREmbedding(eqx.Module):
+    """`eqx.nn.Embedding` with a factored table."""
+
+    weight: CURMatrix
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_size: int,
+        rank: int,
+        dtype: DTypeLike = jnp.float32,
+        *,
+        key: Array,
+    ):
+        init = layers.CUREmbedding.init
+        self.weight = init(key, num_embeddings, embedding_size, rank, dtype=dtype).weight
+
+    def __call__(self, x: Array, *, key: Array | None = None) -> Array:
+        return self.weight[x]
+
+
+def _is_factored(node: Any) -> bool:
+    return isinstance(node, CURMatrix)
+
+
+def _arrays(model: eqx.Module) -> dict[str, Any]:
+    leaves = named_leaves(model, _is_factored)
+    return {name: leaf for name, leaf in leaves.items() if eqx.is_array(leaf) or _is_factored(leaf)}
+
+
+def _rebuilt(model: eqx.Module, arrays: dict[str, Any]) -> eqx.Module:
+    leaves = named_leaves(model, _is_factored) | arrays
+    model = jax.tree.unflatten(jax.tree.structure(model, _is_factored), leaves.values())
+    return jax.tree.map(_with_true_sizes, model, is_leaf=lambda x: type(x) is eqx.nn.Linear)
+
+
+def _with_true_sizes(node: Any) -> Any:
+    if type(node) is eqx.nn.Linear:
+        node = copy.copy(node)
+        for field, size in zip(
+            ("out_features", "in_features"), node.weight.shape[-2:], strict=True
+        ):
+            if getattr(node, field) != "scalar":
+                object.__setattr__(node, field, size)  # static fields have no public setter
+    return node
+
+
+def _factorable(model: eqx.Module) -> set[str]:
+    def is_plain(node: Any) -> bool:
+        return type(node) in (eqx.nn.Linear, eqx.nn.Embedding)
+
+    nodes = named_leaves(model, is_plain).items()
+    return {f"{name}/weight".lstrip("/") for name, node in nodes if is_plain(node)}
+
+
+_ADAPTER = Adapter(_arrays, _rebuilt, _factorable, lambda model, batch: jax.vmap(model)(batch))
+compress, save, load = _ADAPTER.compress, _ADAPTER.save, _ADAPTER.load

@@ -1,0 +1,60 @@
+"""What `compress` did."""
+
+import dataclasses
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LayerReport:
+    """One layer.
+
+    Attributes:
+        name: that of its weight. For a hidden layer, it is the weight that reads the units.
+        route: "narrowed" (hidden units dropped), "factored" (now a `CURMatrix`) or "kept".
+        size_before, size_after: the parameters of that weight and, in a hidden layer, of those that
+            make the units. A weight between two hidden layers counts in both.
+        rel_error: of its output on the calibration data or, without any, of the weight.
+        indices: the hidden units kept, or the outputs whose weights span the factors.
+        note: why it was kept.
+    """
+
+    name: str
+    route: str
+    size_before: int
+    size_after: int
+    rel_error: float = 0.0
+    indices: np.ndarray | None = None
+    note: str = ""
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Report:
+    """Prints as a table.
+
+    Attributes:
+        layers: by name.
+        size_before, size_after: the parameters that the budget counts.
+        output_error: the relative change in the model's output, on the first calibration batches.
+    """
+
+    layers: dict[str, LayerReport]
+    size_before: int
+    size_after: int
+    output_error: float | None
+
+    def __repr__(self) -> str:
+        width = max(map(len, [*self.layers, "layer"]))
+        row = f"{{:{width}}}  {{:8}}  {{:>11}}  {{:>11}}  {{:>6}}  {{:>8}}  {{}}".format
+        lines = [row("layer", "route", "before", "after", "kept", "error", "")]
+        for layer in self.layers.values():
+            sizes = f"{layer.size_before:,}", f"{layer.size_after:,}"
+            kept = "" if layer.indices is None else len(layer.indices)
+            lines.append(
+                row(layer.name, layer.route, *sizes, kept, f"{layer.rel_error:.2g}", layer.note)
+            )
+        error = "" if self.output_error is None else f"{self.output_error:.2g}"
+        lines.append(
+            row("model", "", f"{self.size_before:,}", f"{self.size_after:,}", "", error, "")
+        )
+        return "\n".join(map(str.rstrip, lines))
