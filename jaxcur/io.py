@@ -15,8 +15,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors
-import safetensors.numpy
 
 _VERSION = 1
 _RESULTS = "CUR", "Info", "Factors", "Selection"
@@ -30,6 +28,8 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
 
     The file is replaced in one step, so a save that fails leaves the old one whole.
     """
+    import safetensors.numpy
+
     arrays: dict[str, np.ndarray] = {}
     metadata = {"jaxcur.tree": json.dumps(_encode(tree, arrays)), "jaxcur.format": str(_VERSION)}
     path = Path(path).resolve()
@@ -49,6 +49,8 @@ def load(path: str | os.PathLike[str]) -> Any:
 
     Arrays come back as JAX's, except that 64-bit ones stay NumPy's unless x64 is on.
     """
+    import safetensors
+
     try:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}

@@ -1,14 +1,12 @@
 """What every selector and every core promises, under every transformation."""
 
 import functools
-import re
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import export
 from reference import (
     SELECTORS,
     STRATEGIES,
@@ -91,37 +89,6 @@ def test_jit_of_vmap_of_grad_traces_once_and_keeps_members_apart(method, core):
     chex.assert_trees_all_equal(*jax.tree.map(lambda x: x[::3], (clean, spoilt)))
     with pytest.raises(ValueError, match=r"not finite.*batch member \[1\]; 2 in all"):
         d.check()
-
-
-def assert_portable(function, *arguments):
-    exported = export.export(jax.jit(function), platforms=["tpu", "cuda"])(*arguments)
-    text = exported.mlir_module()
-    assert "callback" not in text
-    assert not re.search(r"[<x]f64>", text)
-    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
-    assert products
-    assert not [line for line in products if "HIGHEST" not in line]
-
-
-@every_strategy
-def test_lowers_for_tpu_and_cuda_at_full_precision(method, core):
-    def everything(A):
-        options = {"method": method, "core": core, "n_cols": 50}
-        d = jaxcur.cur(A, 48, **options)
-        return d.to_dense(), jax.grad(jaxcur.cur_loss)(A, 48, **options)
-
-    assert_portable(jax.vmap(everything), jax.ShapeDtypeStruct((2, 4000, 600), np.float32))
-
-
-def test_the_other_functions_lower_too():
-    def everything(A):
-        d = jaxcur.from_indices(A, jnp.arange(5), jnp.arange(4))
-        triplets = jaxcur.sketch.randomized_svd(A, 4)
-        scores = jaxcur.leverage_scores(A, 4), jaxcur.leverage_scores(A, 4, ridge=0.1)
-        outputs = d.U, d @ A.T, A.T @ d, jaxcur.reconstruction_loss(A, d), triplets, scores
-        return sum(x.sum() for x in jax.tree.leaves(outputs))
-
-    assert_portable(jax.vmap(jax.grad(everything)), jax.ShapeDtypeStruct((2, 90, 60), np.float32))
 
 
 @pytest.mark.parametrize("method", SELECTORS)

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 def full_precision() -> Iterator[None]:
     """Trace with unrounded products and NumPy's promotion rules, whatever the caller has set.
 
-    Entry points are decorated with this, and so are derivative rules, which JAX traces later.
+    Entry points are decorated with this, and so are the rules for jvp and vmap, traced later.
     """
     with (
         jax.default_matmul_precision("highest"),

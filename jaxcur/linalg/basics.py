@@ -85,6 +85,13 @@ def transposed(X: Array) -> Array:
     return lax.optimization_barrier(lax.optimization_barrier(X).T)
 
 
+def skinny_product(X: Array, Y: Array) -> Array:
+    """X @ Y for an X of very few rows. A GPU does it several times quicker as a plain reduction."""
+    return lax.platform_dependent(
+        X, Y, cuda=lambda X, Y: (X[:, :, None] * Y).sum(1), default=jnp.matmul
+    )
+
+
 def rarely(needed: Array, redo: Callable[[Tree], Tree], value: Tree) -> Tree:
     """`redo(value)` if needed, else `value`. Unlike `cond`, it is skipped under vmap too."""
     state = lax.while_loop(

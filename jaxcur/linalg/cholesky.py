@@ -1,23 +1,65 @@
 """The inverse Cholesky factor of a Gram matrix that may be singular."""
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxcur.base.numerics import epsilon
-from jaxcur.linalg.basics import adjoint, diagonal, energy, even_blocks, take
+from jaxcur.base.numerics import epsilon, full_precision
+from jaxcur.linalg.basics import adjoint, diagonal, energy, even_blocks, rarely, take
 
 _LARGEST_UNBLOCKED = 112
 _BLOCK = 32
 _GRAM_NOISE = 100  # in epsilons: the most that a long product loses
 
 
+@jax.custom_jvp
 def inverse_cholesky(G: Array, floor: Array) -> tuple[Array, Array]:
     """Gram-Schmidt on vectors of unit length, given only their Gram matrix G.
 
     Returns a lower triangular W and a mask of resolved rows, on which W G W^H = I. Row j is not
     resolved if its squared residual is below `floor[j]` or lost in rounding. It is then left
-    unnormalised, and later rows are not made orthogonal to it.
+    unnormalised, and later rows are not made orthogonal to it. Derivatives leave it out.
     """
+    return lax.platform_dependent(G, floor, cuda=_by_library, default=_by_loops)
+
+
+def correction(drift: Array) -> Array:
+    """The lower triangular T for which dW = -T W restores W G W^H = I, if that moved by `drift`."""
+    size, dtype = len(drift), drift.dtype
+    return drift * (jnp.tri(size, dtype=dtype) - jnp.eye(size, dtype=dtype) / 2)
+
+
+@inverse_cholesky.defjvp
+@full_precision()
+def _inverse_cholesky_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
+    W, resolved = inverse_cholesky(*primals)
+    kept = W * resolved[:, None]
+    dW = -correction(kept @ tangents[0] @ adjoint(kept)) @ kept
+    return (W, resolved), (dW, np.zeros(len(W), jax.dtypes.float0))
+
+
+def _is_resolved(pivot: Array, weights: Array, least: Array) -> Array:
+    return pivot > jnp.maximum(least, _GRAM_NOISE * epsilon(weights) * energy(weights, -1))
+
+
+def _by_library(G: Array, floor: Array) -> tuple[Array, Array]:
+    """On a GPU cuSOLVER is many times quicker than a loop, but it cannot pass over a lost pivot."""
+    empty, identity = diagonal(G) == 0, jnp.eye(len(G), dtype=G.dtype)
+    L = lax.linalg.cholesky(G + identity * empty, symmetrize_input=False)
+    W = lax.linalg.triangular_solve(L, identity, left_side=True, lower=True)
+    lengths = diagonal(L)
+    resolved = _is_resolved(lengths**2, W * lengths[:, None], floor) & ~empty
+    # G goes through the loop's state, or XLA would hoist the slow route out and always run it.
+    # Blocks would not quicken that route here, and each of their products takes a second to tune.
+    sound = (resolved | empty).all()
+    state = jnp.where(sound, W, G), resolved
+    return rarely(~sound, lambda state: _eliminate(state[0], identity, floor), state)
+
+
+def _by_loops(G: Array, floor: Array) -> tuple[Array, Array]:
     size = len(G)
     if size <= _LARGEST_UNBLOCKED:
         return _eliminate(G, jnp.eye(size, dtype=G.dtype), floor)
@@ -47,13 +89,10 @@ def _eliminate(G: Array, rows: Array, floor: Array) -> tuple[Array, Array]:
     """Orthonormalise `rows`, whose Gram matrix is G, by row operations on [G | rows]."""
     size = len(G)
 
-    def is_resolved(pivot: Array, weights: Array, least: Array) -> Array:
-        return pivot > jnp.maximum(least, _GRAM_NOISE * epsilon(G) * energy(weights, -1))
-
     def step(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         tableau, row = state  # carried apart from the tableau, the row lets XLA update in place
         pivot = take(row, j).real
-        inverse = jnp.where(is_resolved(pivot, row[size:], take(floor, j)), 1 / pivot, 0)
+        inverse = jnp.where(_is_resolved(pivot, row[size:], take(floor, j)), 1 / pivot, 0)
         multipliers = jnp.where(jnp.arange(size) > j, row[:size].conj() * inverse, 0)
         tableau -= multipliers[:, None] * row
         return tableau, take(tableau, j + 1)
@@ -61,5 +100,5 @@ def _eliminate(G: Array, rows: Array, floor: Array) -> tuple[Array, Array]:
     tableau = jnp.concatenate([G, rows], axis=1)
     tableau, _ = lax.fori_loop(0, size - 1, step, (tableau, tableau[0]))
     pivots, rows = diagonal(tableau), tableau[:, size:]
-    resolved = is_resolved(pivots, rows, floor)
+    resolved = _is_resolved(pivots, rows, floor)
     return rows * lax.rsqrt(jnp.where(resolved, pivots, 1))[:, None], resolved

@@ -1,8 +1,11 @@
 """The pivots of LU with partial pivoting."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 
+from jaxcur.base.numerics import full_precision
 from jaxcur.linalg.basics import argmax, divide, even_blocks, take, unit_of
 
 _LARGEST_UNBLOCKED = 40
@@ -13,8 +16,25 @@ _Elimination = tuple[Array, Array, Array, Array]
 
 def lu_pivots(X: Array) -> Array:
     """One distinct column for each row of X: where that row's residual is largest."""
+    X = lax.stop_gradient(X * (1 / unit_of(X)))
+    return lax.platform_dependent(X, cuda=_pivots_by_library, default=_pivots_by_loops)
+
+
+@custom_vmap
+def _pivots_by_library(X: Array) -> Array:
+    """On a GPU each step of a loop costs several kernel launches, which cuSOLVER does without."""
+    return lax.linalg.lu(jnp.nan_to_num(X.T))[2][: len(X)]
+
+
+@_pivots_by_library.def_vmap
+@full_precision()
+def _pivots_of_a_batch(size: int, batched: list[bool], X: Array) -> tuple[Array, bool]:
+    """cuSOLVER would take the matrices one at a time. A step of the loop serves them all."""
+    return jax.vmap(_pivots_by_loops)(X), True
+
+
+def _pivots_by_loops(X: Array) -> Array:
     count, n = X.shape
-    X = X * (1 / unit_of(X))
     free = jnp.ones(n, bool)
     if count <= _LARGEST_UNBLOCKED:
         return _pivot_panel(X, free)[2]
@@ -40,9 +60,8 @@ def lu_pivots(X: Array) -> Array:
         )
 
     empty = jnp.zeros((size, n), X.dtype), jnp.zeros((size, size), X.dtype)
-    return lax.fori_loop(0, panels, add_panel, (*empty, free, jnp.zeros(size, jnp.int32)))[3][
-        :count
-    ]
+    *_, pivots = lax.fori_loop(0, panels, add_panel, (*empty, free, jnp.zeros(size, jnp.int32)))
+    return pivots[:count]
 
 
 def _pivot_panel(panel: Array, free: Array) -> tuple[Array, Array, Array]:

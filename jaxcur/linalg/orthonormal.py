@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxcur.base.numerics import epsilon, full_precision
 from jaxcur.linalg.basics import adjoint, diagonal, energy, in_square_units, squared, unit_of
-from jaxcur.linalg.cholesky import inverse_cholesky
+from jaxcur.linalg.cholesky import correction, inverse_cholesky
 
 TIGHT, ROUGH = 4, 20_000  # values of `slack`: for a result, and for choosing indices
 _MOST_PASSES = 8  # each pass resolves about half of the digits, so four are the most in practice
@@ -114,6 +114,6 @@ def _orthonormalize_jvp(
     drift += adjoint(drift)
     if d_ridge is not None:
         drift += (d_ridge * W) @ adjoint(W)
-    correction = drift * (jnp.tri(len(W), dtype=W.dtype) - jnp.eye(len(W), dtype=W.dtype) / 2)
+    T = correction(drift)
     no_change: Any = np.zeros((), jax.dtypes.float0)
-    return basis, Basis(moved - correction @ Q, -correction @ W, no_change)
+    return basis, Basis(moved - T @ Q, -T @ W, no_change)

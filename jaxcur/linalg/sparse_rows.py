@@ -24,7 +24,7 @@ class SparseRows(NamedTuple):
 
 @jax.custom_jvp
 def sum_rows(S: SparseRows, A: Array) -> Array:
-    """S @ A near the speed of a CPU's memory: each step fuses a few gathers into one addition."""
+    """S @ A near the speed of memory: each step fuses a few gathers into one addition."""
     terms, size = S.sources.shape
     steps, at_once = even_blocks(terms, 9)
     padding = ((0, steps * at_once - terms), (0, 0))

@@ -82,4 +82,4 @@ class Dense(Operator):
         # its sharding. Both routes apply the same matrix, so the choice affects only speed.
         if self.flipped or jax.device_count() > 1:
             return by_product()
-        return lax.platform_dependent(cpu=by_gathering, default=by_product)
+        return lax.platform_dependent(tpu=by_product, default=by_gathering)

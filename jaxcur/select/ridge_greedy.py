@@ -10,7 +10,7 @@ P's eigenvalues lie in [0, 1] however A is conditioned, so its entries can be do
 a step reads the candidates only once.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +18,16 @@ from jax import Array, lax
 
 from jaxcur.base.noise import random_uniform
 from jaxcur.base.pytree import pytree
-from jaxcur.linalg.basics import adjoint, argmax, energy, inner, put, take
+from jaxcur.linalg.basics import (
+    adjoint,
+    argmax,
+    energy,
+    even_blocks,
+    inner,
+    put,
+    skinny_product,
+    take,
+)
 from jaxcur.select.projected import ProjectedSelector
 from jaxcur.sketch.projection import Projection
 
@@ -26,6 +35,7 @@ _RIDGE = 3  # times the tail's energy per chosen column; the error varies little
 _GAP_SHARE = 0.3  # the energies along rough directions overstate the smallest singular values
 _BLUR = 3e-4  # added to P_jj, relative to its first value, so that rounding cannot win a pick
 _POOL = 2048  # the fewest candidates that a wide matrix is thinned to
+_RUN = 32  # steps between looks at the gains; on a GPU, each look waits for the host
 _SPENT = 0.1  # a pool is drawn again once its best gain falls to this share of its first
 
 
@@ -88,8 +98,8 @@ class _Pool(NamedTuple):
         blur = _BLUR * (leverage + leverage.mean()) + 1e-30
         return _Scores(inner(self.F, self.GF) + (inside + leverage) * self.p, leverage + blur)
 
-    def downdated(self, scores: _Scores, steps: Array) -> _Scores:
-        both = (steps.reshape(-1, len(self.F)) @ self.F).reshape(len(steps), 2, -1)
+    def downdated(self, scores: _Scores, both: Array) -> _Scores:
+        """After some steps, given as their part of the history times F."""
         z, y = both[:, 0], both[:, 1]
         return _Scores(
             scores.of_square - 2 * inner(z, y + self.p * z), scores.of_projector - energy(z, 0)
@@ -100,14 +110,15 @@ class _Pool(NamedTuple):
         f = take(self.F, j, 1)
         along = (history.reshape(-1, len(f)) @ f).conj().reshape(-1, 2)
         weights = jnp.stack([along * np.array([1, 0], np.int8), along[:, ::-1]])
-        rows = jnp.stack([f, take(self.GF, j, 1)]).conj() - jnp.tensordot(weights, history)
+        rows = jnp.stack([f, take(self.GF, j, 1)]).conj()
+        rows -= skinny_product(weights.reshape(2, -1), history.reshape(-1, len(f)))
         inside, inside_square = (rows @ f).real
         pivot = inside + take(self.p, j)
         usable = pivot > take(scores.of_projector, j) / 32
         scale = jnp.where(usable, lax.rsqrt(pivot), 0)
         u = rows[0] * scale
         pair = jnp.stack([u, (rows[1] - inside_square * scale / 2 * u) * scale])
-        of_square, of_projector = self.downdated(scores, pair[None])
+        of_square, of_projector = self.downdated(scores, skinny_product(pair, self.F)[None])
         of_square = jnp.where(jnp.arange(len(self.p)) == j, -jnp.inf, of_square)
         return put(history, t, pair), _Scores(of_square, of_projector), j
 
@@ -115,6 +126,8 @@ class _Pool(NamedTuple):
 def _pick_from_pools(F: Array, p: Array, G: Array, history: Array, size: int) -> Array:
     """Step within a sample of the columns, drawn by leverage. One pool almost always lasts."""
     count, n = len(history), len(p)
+    _, run_length = even_blocks(count, _RUN)
+    history = jnp.pad(history, ((0, run_length - 1), (0, 0), (0, 0)))  # a run may overshoot
     luck = abs(random_uniform(None, 4, (n,), p.dtype)) + 1e-9
     first_leverage = energy(F, 0) + p
 
@@ -132,23 +145,32 @@ def _pick_from_pools(F: Array, p: Array, G: Array, history: Array, size: int) ->
         of_square, of_projector = lax.cond(
             first == 0,
             lambda scores: scores,
-            lambda scores: pool.downdated(scores, history),
+            lambda scores: pool.downdated(scores, history @ F_pool),
             pool.first_scores(),
         )
         scores = _Scores(jnp.where(priority < 0, -jnp.inf, of_square), of_projector)
         spent = _SPENT * scores.gains().max()
 
-        def lasts(state: tuple[Array, _Scores, Array, Array]) -> Array:
-            _, scores, _, t = state
-            return (t == first) | (t < count) & ~((scores.gains().max() < spent) & (spent > _BLUR))
+        def step(state: tuple[Array, _Scores], t: Array) -> Any:
+            history, scores, j = pool.step(t, *state)
+            return (history, scores), (take(members, j), state[1].gains().max())
 
-        def step(state: tuple[Array, _Scores, Array, Array]) -> tuple[Array, _Scores, Array, Array]:
-            history, scores, chosen, t = state
-            history, scores, j = pool.step(t, history, scores)
-            return history, scores, put(chosen, t, take(members, j)), t + 1
+        def run(state: tuple[Array, _Scores, Array, Array, Array]) -> Any:
+            history, scores, chosen, t, _ = state
+            slots = t + jnp.arange(run_length, dtype=jnp.int32)
+            (history, scores), (picks, gains) = lax.scan(step, (history, scores), slots)
+            exhausted = (gains < spent) & (spent > _BLUR) & (slots > first)
+            end = jnp.where(exhausted, slots, t + run_length).min()
+            return history, scores, chosen.at[slots].set(picks), end, exhausted.any()
 
-        history, _, chosen, done = lax.while_loop(lasts, step, (history, scores, chosen, first))
-        return history, chosen, done
+        history, _, chosen, done, _ = lax.while_loop(
+            lambda state: (state[3] < count) & ~state[4],
+            run,
+            (history, scores, chosen, first, jnp.bool_(False)),
+        )
+        # Forget what the last run picked after the pool was spent.
+        valid = jnp.arange(len(history)) < done
+        return jnp.where(valid[:, None, None], history, 0), jnp.where(valid, chosen, n), done
 
-    start = history, jnp.full(count, n, jnp.int32), jnp.int32(0)
-    return lax.while_loop(lambda outer: outer[2] < count, use_pool, start)[1]
+    start = history, jnp.full(len(history), n, jnp.int32), jnp.int32(0)
+    return lax.while_loop(lambda outer: outer[2] < count, use_pool, start)[1][:count]
