@@ -5,6 +5,13 @@ import pytest
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
+@pytest.fixture(autouse=True)
+def exact_products():
+    """On an accelerator, the tests' own products would be rounded. Those of precision opt out."""
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
 @pytest.fixture
 def x64():
     before = jax.config.jax_enable_x64

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 
+import jax
 import numpy as np
 
 from jaxcur.cores import CORES
@@ -78,6 +79,12 @@ def assert_distinct(indices, size):
     assert len(set(indices.tolist())) == len(indices)
     assert indices.min() >= 0
     assert indices.max() < size
+
+
+def temporary_bytes(function, *arguments):
+    """The compiled program's scratch memory, less the fixed workspace that cuBLAS takes."""
+    memory = jax.jit(function).lower(*arguments).compile().memory_analysis()
+    return memory.temp_size_in_bytes - 2**25 * (jax.default_backend() == "gpu")
 
 
 def run_python(source, timeout=300, **environment):

@@ -26,6 +26,11 @@ M, N, RANK = 300, 120, 20
 USERS_SLACK = {"bfloat16": 0.1, "tensorfloat32": 0.03}
 
 
+@pytest.fixture
+def exact_products():
+    """Leave JAX's default precision in force."""
+
+
 def embedded(block, rows=None):
     A = np.zeros((M, N), "f4")
     A[slice(len(block)) if rows is None else rows, : block.shape[1]] = block

@@ -29,6 +29,11 @@ AT_THE_MODELS_PRECISION = {
 }
 
 
+@pytest.fixture
+def exact_products():
+    """Leave JAX's default precision in force."""
+
+
 def heads(A):
     return A.reshape(len(A), 2, -1)
 

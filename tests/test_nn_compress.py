@@ -100,6 +100,7 @@ def makers(apply, params):
         jax.nn.softmax,
         jax.nn.standardize,
         lambda h: h[:, ::-1],
+        lambda h: h * h[:, 3:4],
         lambda h: jnp.cumsum(h, 1),
         lambda h: h * np.arange(UNITS)[None],
         lambda h: h.reshape(-1, 2, UNITS // 2).mT.reshape(h.shape),
@@ -109,6 +110,14 @@ def makers(apply, params):
 )
 def test_units_that_are_mixed_are_not_dropped(between):
     assert makers(lambda p, x: between(x @ p["w1"]) @ p["w2"], GATED) == {"w1": [], "w2": []}
+
+
+def test_pooling_over_other_axes_leaves_units_apart():
+    def apply(p, x):
+        hidden = x @ p["w1"]
+        return (hidden[:5].mean(0) + hidden.max(0)) @ p["w2"]
+
+    assert makers(apply, GATED) == {"w1": [], "w2": ["w1"]}
 
 
 def test_units_and_weights_with_another_use_are_left():

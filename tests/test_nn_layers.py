@@ -14,6 +14,7 @@ from reference import (
     low_rank,
     relative_error,
     svd_error,
+    temporary_bytes,
 )
 
 import jaxcur
@@ -61,8 +62,7 @@ def test_the_dense_weight_is_never_formed():
     layers = jax.eval_shape(
         lambda: (nn.CUREmbedding.init(KEY, 9000, 4000, 8), nn.CURLinear.init(KEY, 4000, 4000, 8))
     )
-    compiled = jax.jit(jax.grad(loss)).lower(layers, jnp.arange(4)).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 4000 * 4000
+    assert temporary_bytes(jax.grad(loss), layers, jnp.arange(4)) < 4000 * 4000
 
 
 def test_bfloat16_is_kept():

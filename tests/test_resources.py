@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from reference import run_python
+from reference import run_python, temporary_bytes
 
 import jaxcur
 
@@ -18,8 +18,8 @@ FUNCTIONS = {
 
 
 def temporary_share(function, shape, dtype):
-    compiled = jax.jit(function).lower(jax.ShapeDtypeStruct(shape, dtype)).compile()
-    return compiled.memory_analysis().temp_size_in_bytes / np.prod(shape) / np.dtype(dtype).itemsize
+    A = jax.ShapeDtypeStruct(shape, dtype)
+    return temporary_bytes(function, A) / A.size / A.dtype.itemsize
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

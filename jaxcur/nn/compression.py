@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from jaxcur.base.checks import as_count, check_non_negative
 from jaxcur.nn.budget import Options, share_budget

@@ -98,16 +98,14 @@ def _name(*path: Any) -> str:
     return "/".join(map(str, path))
 
 
-def _variables(model: nnx.Module) -> dict[str, Any]:
-    return {
-        _name(*path): variable
-        for path, variable in nnx.to_flat_state(nnx.state(model, nnx.Variable))
-    }
+def _paths(model: nnx.Module) -> dict[str, tuple[Any, ...]]:
+    return {_name(*path): path for path, _ in nnx.to_flat_state(nnx.state(model))}
 
 
 def _arrays(model: nnx.Module) -> dict[str, Any]:
     """A factored layer's matrix goes by its plain twin's name, so either can load the other."""
-    arrays = {name: variable.get_value() for name, variable in _variables(model).items()}
+    values = nnx.traversals.flatten_mapping(nnx.to_pure_dict(nnx.state(model)))
+    arrays = {_name(*path): value for path, value in values.items()}
     for path, module in nnx.iter_graph(model):
         if isinstance(module, _Factored):
             parts = (arrays.pop(_name(*path, part)) for part in ("left", "core", "right"))
@@ -129,11 +127,13 @@ def _rebuilt(model: nnx.Module, arrays: dict[str, Any]) -> nnx.Module:
             module._hold(matrix, module.dtype)
         elif type(module) is nnx.Linear:
             module.in_features, module.out_features = arrays[_name(*path, "kernel")].shape
-    variables = _variables(model)
+    paths = _paths(model)
     for name, array in arrays.items():
-        if isinstance(array, CURMatrix) or name not in variables:
+        if isinstance(array, CURMatrix) or name not in paths:
             raise ValueError(f"The model's layer cannot hold the {type(array).__name__} at {name}.")
-        variables[name].set_value(array)
+    nnx.update(
+        model, nnx.traversals.unflatten_mapping({paths[name]: arrays[name] for name in arrays})
+    )
     return model
 
 

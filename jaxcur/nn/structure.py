@@ -117,6 +117,12 @@ class _Graph:
         elif name == "split":  # the gate and the units, made by one fused weight
             for part in step.outputs if len(set(params["sizes"])) == 1 else ():
                 yield from zip(old, self.axes(part), strict=True)
+        elif name in ("slice", "dynamic_slice"):
+            yield from (
+                (a, b) for a, b in zip(old, new, strict=True) if self.size(a) == self.size(b)
+            )
+        elif name in ("reduce_sum", "reduce_max"):  # pooling over the other axes
+            yield from zip((a for a in old if a[1] not in params["axes"]), new, strict=True)
         elif name == "transpose":
             yield from zip((old[i] for i in params["permutation"]), new, strict=True)
         elif name == "broadcast_in_dim":

@@ -1,0 +1,53 @@
+"""The adapter for Equinox."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from adapters import (
+    BUDGET,
+    KEY,
+    X_TEST,
+    X,
+    assert_compressed,
+    assert_only_cores_train,
+    assert_reloads_in_a_new_process,
+)
+from reference import low_rank, relative_error
+
+from jaxcur import nn
+
+
+def make_model():
+    first, second = jax.random.split(KEY)
+    mlp = eqx.nn.MLP(16, 8, 48, 1, jax.nn.gelu, key=second)
+    return eqx.nn.Sequential(
+        [eqx.nn.Linear(16, 16, key=first), eqx.nn.LayerNorm(16), eqx.nn.Lambda(mlp)]
+    )
+
+
+def reload(path):
+    return jax.vmap(nn.equinox.load(path, make_model()))(X_TEST)
+
+
+def test_compress_save_and_reload(tmp_path):
+    model = make_model()
+    small, report = nn.equinox.compress(model, BUDGET, X, progress=False)
+    assert_compressed(report, jax.vmap(model)(X_TEST), jax.vmap(small)(X_TEST))
+    assert small.layers[2].fn.layers[0].out_features < 48
+    assert model.layers[2].fn.layers[0].out_features == 48
+    nn.equinox.save(tmp_path / "model", small)
+    assert_reloads_in_a_new_process(reload, tmp_path / "model", jax.vmap(small)(X_TEST))
+
+
+def test_without_calibration_only_layers_are_factored():
+    table, ids = jnp.array(low_rank(48, 48, 2)), jnp.arange(5)
+    small, _ = nn.equinox.compress([eqx.nn.Embedding(weight=table), table], 0.7, progress=False)
+    assert relative_error(table[ids], jax.vmap(small[0])(ids)) < 1e-5
+    assert small[1] is table
+
+
+def test_layers():
+    layers = nn.equinox.CUREmbedding(9, 6, 2, key=KEY), nn.equinox.CURLinear(6, 4, 2, key=KEY)
+    assert_only_cores_train(eqx.nn.Sequential(layers), lambda model: jax.vmap(model)(jnp.arange(5)))
+    half = nn.equinox.CURLinear(16, 4, 2, dtype=jnp.bfloat16, key=KEY)
+    assert half(jnp.bfloat16(X[0])).dtype == jnp.bfloat16

@@ -1,0 +1,43 @@
+"""The adapter for Flax linen."""
+
+import flax.linen as linen
+import jax.numpy as jnp
+from adapters import (
+    BUDGET,
+    KEY,
+    X_TEST,
+    X,
+    assert_compressed,
+    assert_only_cores_train,
+    assert_reloads_in_a_new_process,
+)
+
+import jaxcur
+from jaxcur import nn
+
+MODEL = linen.Sequential(
+    [linen.Dense(16), linen.LayerNorm(), linen.Dense(48), linen.gelu, linen.Dense(8)]
+)
+
+
+def reload(path):
+    return nn.linen.apply(MODEL, jaxcur.load(path), X_TEST)
+
+
+def test_compress_save_and_reload(tmp_path):
+    variables = MODEL.init(KEY, X)
+    small, report = nn.linen.compress(MODEL, variables, BUDGET, X, progress=False)
+    output = nn.linen.apply(MODEL, small, X_TEST)
+    assert_compressed(report, MODEL.apply(variables, X_TEST), output)
+    jaxcur.save(tmp_path / "model", small)
+    assert_reloads_in_a_new_process(reload, tmp_path / "model", output)
+
+
+def test_layers():
+    model, ids = (
+        linen.Sequential([nn.linen.CUREmbed(9, 6, 2), nn.linen.CURDense(4, 2)]),
+        jnp.arange(5),
+    )
+    assert_only_cores_train(model.init(KEY, ids), lambda params: model.apply(params, ids))
+    output, _ = nn.linen.CURDense(4, 2, dtype=jnp.bfloat16).init_with_output(KEY, X)
+    assert output.dtype == jnp.bfloat16
