@@ -5,10 +5,14 @@ from jaxcur.base.lazy import lazy_submodules
 from jaxcur.base.status import ErrorKind, Status
 from jaxcur.cores.factors import Factors
 from jaxcur.decompose.cur import cur, from_indices
+from jaxcur.decompose.interpolative import Interpolative, interpolative
 from jaxcur.decompose.loss import cur_loss, reconstruction_loss
+from jaxcur.decompose.nystrom import nystrom
 from jaxcur.decompose.result import CUR, Info
-from jaxcur.decompose.selection import Selection, select_columns, select_rows
+from jaxcur.decompose.selection import select_columns, select_rows
+from jaxcur.decompose.tolerance import cur_to_tolerance
 from jaxcur.io import load, save
+from jaxcur.select.selector import Selection
 from jaxcur.sketch.leverage import leverage_scores
 
 __version__ = "0.1.0"
@@ -19,14 +23,18 @@ __all__ = [
     "ErrorKind",
     "Factors",
     "Info",
+    "Interpolative",
     "Selection",
     "Status",
     "cores",
     "cur",
     "cur_loss",
+    "cur_to_tolerance",
     "from_indices",
+    "interpolative",
     "leverage_scores",
     "load",
+    "nystrom",
     "operators",
     "reconstruction_loss",
     "save",

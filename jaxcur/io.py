@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 _VERSION = 1
-_RESULTS = "CUR", "Info", "Factors", "Selection"
+_RESULTS = "CUR", "Info", "Factors", "Interpolative", "Selection"
 _LAYERS = "CURMatrix", "CURLinear", "CUREmbedding", "CURLoRA", "KVCache", "SoftSelector"
 _STATES = "LowRankPenalty", "Moments", "Pruned"
 _CLASSES = {name: name for name in _RESULTS} | {name: f"nn.{name}" for name in _LAYERS + _STATES}

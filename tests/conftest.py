@@ -1,5 +1,11 @@
+import os
+
 import jax
 import pytest
+
+# Most of the time goes to compiling, and this halves it. To opt out, set XLA_FLAGS, even empty.
+QUICK = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", QUICK if jax.__version_info__ < (0, 11) else "")
 
 # Users may run with these, so the library must work under them.
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -14,8 +14,25 @@ from jaxcur.select import METHODS
 PRESETS = ["fast", "auto", "best"]
 # One name for each distinct selector: the presets stand for "lu" and "ridge_greedy".
 SELECTORS = [name for name in METHODS if name not in ("lu", "ridge_greedy")]
-STRATEGIES = [(method, "optimal") for method in SELECTORS]
+STRATEGIES = [(method, "rank_k" if method == "optimal_cur" else "optimal") for method in SELECTORS]
+# The others choose without regard to what they hold already, so they need not be exact on low rank.
+PIVOTING = [
+    *PRESETS,
+    "qr",
+    "greedy",
+    "osinsky",
+    "deim",
+    "qdeim",
+    "maxvol",
+    "arp",
+    "rpqr",
+    "two_stage",
+]
 STRATEGIES += [("fast", core) for core in CORES if core != "optimal"] + [("auto", "skeleton")]
+
+
+def key_for(method):
+    return jax.random.key(0) if METHODS[method].is_random else None
 
 
 def gaussian(*shape, seed=0, dtype=np.float32):

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from reference import (
-    SELECTORS,
+    PIVOTING,
     STRATEGIES,
     assert_distinct,
     column_error,
     decaying,
     error,
     gaussian,
+    key_for,
     low_rank,
     relative_error,
     svd_error,
@@ -30,28 +31,36 @@ every_strategy = pytest.mark.parametrize(("method", "core"), STRATEGIES)
 
 @every_strategy
 def test_result_is_made_of_actual_columns_and_rows(method, core):
-    A = decaying(M, N)
-    d = jaxcur.cur(A, RANK, method=method, core=core)
-    assert_distinct(d.cols, N)
-    assert_distinct(d.rows, M)
+    A, options = decaying(M, N), {"key": key_for(method), "method": method, "core": core}
+    d = jaxcur.cur(A, RANK, **options)
+    assert_distinct(d.cols[d.col_mask], N)
+    assert_distinct(d.rows[d.row_mask], M)
     np.testing.assert_array_equal(d.C, A[:, d.cols])
     np.testing.assert_array_equal(d.R, A[d.rows])
-    assert d.col_mask.all()
-    assert d.row_mask.all()
-    assert d.info.rank == RANK
+    rank = min(d.col_mask.sum(), d.row_mask.sum(), RANK if core == "rank_k" else N)
+    assert d.info.rank == rank
     assert d.info.status == Status.OK
     assert relative_error(d.to_dense(), d.C @ d.U @ d.R) < 1e-5
-    assert svd_error(A, RANK) <= error(A, d) < 2 * svd_error(A, RANK)
+    assert svd_error(A, rank) <= error(A, d) < 1
+    if method in PIVOTING:
+        assert d.col_mask.all()
+        assert d.row_mask.all()
+        assert rank == RANK
+        assert error(A, d) < (
+            2 * RANK + 2 if key_for(method) is not None else 4
+        ) ** 0.5 * svd_error(A, RANK)
     np.testing.assert_allclose(jaxcur.reconstruction_loss(A, d), error(A, d) ** 2, rtol=1e-4)
-    chex.assert_trees_all_equal(d, jaxcur.cur(A, RANK, method=method, core=core))
+    chex.assert_trees_all_equal(d, jaxcur.cur(A, RANK, **options))
 
 
 @every_strategy
 @pytest.mark.parametrize("dtype", [np.complex64, np.float64])
 def test_dtype_is_kept_and_low_rank_is_exact(x64, method, core, dtype):
-    A = low_rank(25, 15, 3, dtype=dtype)
+    A, counts = low_rank(25, 15, 3, dtype=dtype), {"n_rows": 9, "n_cols": 9}
     with jax.numpy_dtype_promotion("strict"):
-        d = jaxcur.cur(A, 3, method=method, core=core)
+        d = jaxcur.cur(
+            A, 3, key_for(method), method=method, core=core, **{} if method in PIVOTING else counts
+        )
         chex.assert_type([d.C, d.R, d.to_dense(), *jax.tree.leaves(d.factors)], dtype)
     chex.assert_type(d.info.rel_error, np.finfo(dtype).dtype)
     chex.assert_type([d.rows, d.cols, d.info.rank, d.info.status, d.info.error_kind], np.int32)
@@ -91,10 +100,10 @@ def test_jit_of_vmap_of_grad_traces_once_and_keeps_members_apart(method, core):
         d.check()
 
 
-@pytest.mark.parametrize("method", SELECTORS)
+@pytest.mark.parametrize("method", PIVOTING)
 def test_columns_alone_are_close_to_the_svd(method):
     A = decaying(300, 60)
-    chosen = jaxcur.select_columns(A, 10, method=method)
+    chosen = jaxcur.select_columns(A, 10, key_for(method), method=method)
     assert_distinct(chosen.indices, 60)
     assert chosen.mask.all()
     np.testing.assert_array_equal(chosen.weights, np.ones(10))
@@ -119,7 +128,11 @@ def test_one_jitted_function_runs_the_strategy_that_it_is_given():
     sketches = [
         getattr(jaxcur.sketch, name)() for name in ("Gaussian", "CountSketch", "Trigonometric")
     ]
-    strategies = [*(METHODS[name] for name in SELECTORS), *jaxcur.cores.CORES.values(), *sketches]
+    strategies = [
+        *{type(x): x for x in METHODS.values()}.values(),
+        *jaxcur.cores.CORES.values(),
+        *sketches,
+    ]
     for strategy in strategies * 2:
         position = int(record(strategy))
         assert seen[position - 1] is type(strategy)

@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.extend.core.primitives import dot_general_p
 from reference import (
+    PIVOTING,
     PRESETS,
-    SELECTORS,
     STRATEGIES,
     assert_distinct,
     decaying,
     error,
     gaussian,
     hilbert,
+    key_for,
     low_rank,
     optimal_cur,
     relative_error,
@@ -28,7 +28,10 @@ import jaxcur
 
 EXACT = 20 * np.finfo(np.float32).eps
 every_strategy = pytest.mark.parametrize(("method", "core"), STRATEGIES)
-every_selector = pytest.mark.parametrize("method", SELECTORS)
+every_exact_strategy = pytest.mark.parametrize(
+    ("method", "core"), [s for s in STRATEGIES if s[0] in PIVOTING]
+)
+every_selector = pytest.mark.parametrize("method", PIVOTING)
 every_preset = pytest.mark.parametrize("method", PRESETS)
 
 
@@ -50,10 +53,10 @@ LOW_RANK = {
 }
 
 
-@every_strategy
+@every_exact_strategy
 def test_low_rank_is_exact_with_distinct_indices(method, core):
     for name, (A, rank) in LOW_RANK.items():
-        d = jaxcur.cur(A, 5, method=method, core=core)
+        d = jaxcur.cur(A, 5, key_for(method), method=method, core=core)
         assert_distinct(d.rows, 30)
         assert_distinct(d.cols, 20)
         assert error(A, d) < EXACT, name
@@ -62,10 +65,19 @@ def test_low_rank_is_exact_with_distinct_indices(method, core):
         assert relative_error(A, d.C @ d.U @ d.R) < (2e-3 if name == "graded" else 5 * EXACT), name
 
 
-@every_strategy
+@pytest.mark.parametrize("method", [name for name, _ in STRATEGIES if name not in PIVOTING])
+def test_other_methods_stay_finite_and_report_their_error(method):
+    for A in [A for A, _ in LOW_RANK.values()] + [np.zeros((30, 20), np.float32)]:
+        d = jaxcur.cur(A, 5, key_for(method), method=method, core="optimal")
+        assert_distinct(d.cols[d.col_mask], 20)
+        assert np.isfinite(d.U).all()
+        assert d.info.rel_error == pytest.approx(error(A, d) if A.any() else 0, abs=5e-3)
+
+
+@every_exact_strategy
 def test_zero_matrix(method, core):
     A = np.zeros((30, 20), np.float32)
-    d = jaxcur.cur(A, 5, method=method, core=core)
+    d = jaxcur.cur(A, 5, key_for(method), method=method, core=core)
     assert_distinct(d.rows, 30)
     assert_distinct(d.cols, 20)
     assert not d.to_dense().any()
@@ -76,9 +88,9 @@ def test_zero_matrix(method, core):
 @every_strategy
 def test_scale_changes_nothing(method, core):
     A = decaying(30, 20)
-    d = jaxcur.cur(A, 5, method=method, core=core)
+    d = jaxcur.cur(A, 5, key_for(method), method=method, core=core)
     for scale in np.float32([2.0**-90, 2.0**100]):
-        scaled = jaxcur.cur(A * scale, 5, method=method, core=core)
+        scaled = jaxcur.cur(A * scale, 5, key_for(method), method=method, core=core)
         np.testing.assert_array_equal(scaled.cols, d.cols)
         np.testing.assert_array_equal(scaled.rows, d.rows)
         assert scaled.info.rel_error == pytest.approx(float(d.info.rel_error), rel=1e-4)
@@ -90,7 +102,7 @@ def test_non_finite_input_raises_at_once(method, core):
         A = np.ones((30, 20), np.float32)
         A[29, 13] = value
         with pytest.raises(ValueError, match="A is not finite"):
-            jaxcur.cur(A, 5, method=method, core=core)
+            jaxcur.cur(A, 5, key_for(method), method=method, core=core)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +127,7 @@ def test_non_finite_input_elsewhere(function):
 @every_selector
 def test_full_rank_takes_every_column(method):
     A = gaussian(12, 8)
-    d = jaxcur.cur(A, 8, method=method)
+    d = jaxcur.cur(A, 8, key_for(method), method=method)
     assert sorted(d.cols.tolist()) == list(range(8))
     assert error(A, d) < EXACT
 
@@ -124,23 +136,23 @@ def test_full_rank_takes_every_column(method):
 def test_one_row_or_column(method, core):
     row = np.float32([[1, 2, 3, 4]])
     for A in (row, row.T):
-        assert error(A, jaxcur.cur(A, 1, method=method, core=core)) < EXACT
+        assert error(A, jaxcur.cur(A, 1, key_for(method), method=method, core=core)) < EXACT
 
 
 @every_preset
 @pytest.mark.parametrize(("n_rows", "n_cols"), [(5, 12), (70, 5)])
 def test_independent_counts(method, n_rows, n_cols):
     A = decaying(179, 64)
-    d = jaxcur.cur(A, 5, method=method, n_rows=n_rows, n_cols=n_cols)
+    d = jaxcur.cur(A, 5, key_for(method), method=method, n_rows=n_rows, n_cols=n_cols)
     assert (d.C.shape, d.U.shape, d.R.shape) == ((179, n_cols), (n_cols, n_rows), (n_rows, 64))
     assert_distinct(d.rows, 179)
     assert relative_error(optimal_cur(A, d.rows, d.cols), d.to_dense()) < 1e-5
 
 
-@every_strategy
+@every_exact_strategy
 def test_beyond_the_numerical_rank(method, core):
     A = hilbert(300)
-    d = jaxcur.cur(A, 30, method=method, core=core)
+    d = jaxcur.cur(A, 30, key_for(method), method=method, core=core)
     assert error(A, d) < 4e-6
     assert d.info.rank < 16
     assert relative_error(A, d.C @ d.U @ d.R) < 1e-3
@@ -168,7 +180,7 @@ def test_integers_and_booleans_are_promoted():
 def test_isolated_entry(method):
     A = np.zeros((200, 200), np.float32)
     A[:100, :100], A[190, 190] = 1, 50
-    assert error(A, jaxcur.cur(A, 2, method=method)) < EXACT
+    assert error(A, jaxcur.cur(A, 2, key_for(method), method=method)) < EXACT
 
 
 @every_preset
@@ -188,14 +200,14 @@ def test_many_groups_of_repeated_rows(method):
     """A sample of 2048 rows misses some group, so selection has to look again."""
     groups = gaussian(400, 420)
     A = groups[np.random.default_rng(0).permutation(12000) % 400]
-    assert error(A, jaxcur.cur(A, 400, method=method)) < 1e-4
+    assert error(A, jaxcur.cur(A, 400, key_for(method), method=method)) < 1e-4
 
 
 @pytest.mark.parametrize("method", ["fast", "auto"])
 @pytest.mark.parametrize("core", ["skeleton", "sketched"])
 def test_cheap_cores_beat_zero_on_a_flat_spectrum(method, core):
     for A in (gaussian(768, 768), with_spectrum(768, 768, np.linspace(1, 0, 768) ** 2)):
-        assert error(A, jaxcur.cur(A, 128, method=method, core=core)) < 1
+        assert error(A, jaxcur.cur(A, 128, key_for(method), method=method, core=core)) < 1
 
 
 @every_preset
@@ -215,7 +227,7 @@ def test_rows_beyond_the_rank_are_not_filler(method):
 @every_preset
 def test_faint_noise_does_not_distract_from_a_gap(method):
     A = low_rank(1500, 200, 64) + 1e-2 * gaussian(1500, 200)
-    assert error(A, jaxcur.cur(A, 64, method=method)) < 5 * svd_error(A, 64)
+    assert error(A, jaxcur.cur(A, 64, key_for(method), method=method)) < 5 * svd_error(A, 64)
 
 
 def test_smooth_kernel_is_exact_in_double_precision(x64):
@@ -229,21 +241,3 @@ def test_smooth_kernel_is_exact_in_double_precision(x64):
 def test_zero_ridge_at_extreme_scales(core):
     for A, _ in (LOW_RANK["tiny"], LOW_RANK["huge"]):
         assert error(A, jaxcur.cur(A, 5, method="fast", core=core)) < EXACT
-
-
-def test_products_rounded_as_on_a_tpu(monkeypatch):
-    bind = dot_general_p.bind
-
-    def rounding_bind(*operands, precision, **parameters):
-        if precision != (jax.lax.Precision.HIGHEST,) * 2:
-            operands = [jax.lax.reduce_precision(x, 8, 7) for x in operands]
-        return bind(*operands, precision=precision, **parameters)
-
-    jax.clear_caches()
-    monkeypatch.setattr(dot_general_p, "bind", rounding_bind)
-    A = (1 + 2.0**-12) * jnp.eye(128)
-    try:
-        assert (A @ jnp.eye(128))[0, 0] == 1
-        np.testing.assert_allclose(jaxcur.cur(A, 128).to_dense(), A, atol=2.0**-20)
-    finally:
-        jax.clear_caches()

@@ -22,6 +22,7 @@ def one_of_everything():
     return {
         "results": (
             jaxcur.CUR(x, x + 1, i, i + 1, i > 0, i < 1, factors, jaxcur.Info(x, i, i + 1, i + 2)),
+            jaxcur.Interpolative(None, x, x + 1, None, i, jaxcur.Info(x, i, i + 1, i + 2, x + 1)),
             jaxcur.Selection(i, x, i > 0, i + 1),
         ),
         "layers": [

@@ -20,7 +20,16 @@ import jaxcur
 from jaxcur import nn
 
 RANK, KEY = 6, jax.random.key(0)
-HOST_ONLY = {"save", "load", "compress", "train_only", "CUR.check", "SoftSelector.schedule"}
+HOST_ONLY = {
+    "save",
+    "load",
+    "compress",
+    "train_only",
+    "CUR.check",
+    "CUR.trim",
+    "Interpolative.to_scipy",
+    "SoftSelector.schedule",
+}
 # These are layers of the user's model, so their products follow its precision as `x @ w` would.
 AT_THE_MODELS_PRECISION = {
     *(f"CURMatrix.{name}" for name in ("to_dense", "__matmul__", "__rmatmul__", "__getitem__")),
@@ -44,10 +53,12 @@ def factors(A):
 
 # Each argument is a constant, or a function of the square matrix that is mapped and differentiated.
 ARGUMENTS = {
-    **dict.fromkeys(["A", "X", "x", "hidden", "w_out", "weight", "weights", "table"], lambda A: A),
+    **dict.fromkeys(
+        ["A", "K", "X", "x", "hidden", "w_out", "weight", "weights", "table"], lambda A: A
+    ),
     **dict.fromkeys(["batch", "samples"], lambda A: A),
     **dict.fromkeys(["keys", "values", "query"], heads),
-    **dict.fromkeys(["rank", "count", "size"], RANK),
+    **dict.fromkeys(["rank", "count", "size", "max_rank"], RANK),
     **dict.fromkeys(["rows", "cols", "ids"], np.arange(RANK)),
     **dict.fromkeys(["in_features", "out_features", "num_embeddings", "features", "width"], 16),
     "approx": lambda A: jaxcur.Factors(*factors(A)),
@@ -55,10 +66,12 @@ ARGUMENTS = {
     "shape": (16, 16),
     "dtype": jnp.float32,
     "temperature": 0.5,
+    "rtol": 0.5,
     "centred": False,
 }
 INSTANCES = {
     jaxcur.CUR: lambda A: jaxcur.from_indices(A, np.arange(RANK), np.arange(RANK)),
+    jaxcur.Interpolative: lambda A: jaxcur.interpolative(A, RANK, axis=None, method="fast"),
     jaxcur.Factors: ARGUMENTS["approx"],
     nn.CURMatrix: lambda A: nn.CURMatrix(*factors(A)),
     nn.CURLinear: lambda A: nn.CURLinear(nn.CURMatrix(*factors(A)), A[0]),
@@ -73,10 +86,11 @@ INSTANCES = {
 
 def call(function, A, *bound):
     parameters = list(inspect.signature(function).parameters.values())[len(bound) :]
-    given = [
-        ARGUMENTS[p.name] for p in parameters if p.default is p.empty or p.name == "temperature"
+    names = [
+        p.name for p in parameters if p.default is p.empty or p.name in ("temperature", "max_rank")
     ]
-    return function(*bound, *(x(A) if inspect.isfunction(x) else x for x in given))
+    given = {name: ARGUMENTS[name] for name in names}
+    return function(*bound, **{k: x(A) if inspect.isfunction(x) else x for k, x in given.items()})
 
 
 def methods(cls):
@@ -101,6 +115,7 @@ def public_functions():
 
 
 FUNCTIONS = {name: run for name, run in public_functions() if name not in HOST_ONLY}
+FUNCTIONS["guided"] = lambda A: jaxcur.select_rows(A, RANK, keep=[0], costs=A[0], target=A[:2])
 FUNCTIONS["exact scores"] = lambda A: jaxcur.leverage_scores(A, RANK, exact=True)
 FUNCTIONS["ridge scores"] = lambda A: jaxcur.leverage_scores(A, RANK, ridge=0.1)
 
@@ -134,7 +149,7 @@ def test_public_function(name):
 def test_strategy(method, core):
     """At a size that takes the blocked and sketched routes."""
     assert_portable(
-        lambda A: jaxcur.cur(A, 120, method=method, core=core, n_cols=124), (9000, 7000)
+        lambda A: jaxcur.cur(A, 120, KEY, method=method, core=core, n_cols=124), (9000, 7000)
     )
 
 

@@ -99,6 +99,13 @@ def as_strategy(value: Any, name: str, kind: type[T], table: Mapping[str, T]) ->
     raise ValueError(f"{name} must be one of {names}, or a {kind.__name__} object, got {value!r}.")
 
 
+def as_choice(value: Any, name: str, choices: tuple[str, ...]) -> str:
+    """One of some names."""
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}.")
+    return value
+
+
 def check_non_negative(value: Any, name: str) -> None:
     """None or a real scalar that, unless it is traced, is finite and at least zero."""
     if value is None:

@@ -13,7 +13,7 @@ Tree = TypeVar("Tree")
 
 
 class Status(enum.IntEnum):
-    """Whether a result can be used. With any status but `OK`, its numbers are NaN."""
+    """Whether a result can be used. With any status but `OK` and `UNREACHED`, it holds NaN."""
 
     OK = 0
     NOT_FINITE = 1
@@ -21,6 +21,10 @@ class Status(enum.IntEnum):
     BAD_SETTING = 3
     LAYER_NOT_FINITE = 4
     TOO_FEW_SAMPLES = 5
+    BAD_GUIDANCE = 6
+    OVER_CAPACITY = 7
+    NOT_DEFINITE = 8
+    UNREACHED = 9
 
 
 class ErrorKind(enum.IntEnum):
@@ -42,7 +46,14 @@ _MESSAGES = {
         "Replace those entries (jnp.nan_to_num) or rescale A"
     ),
     Status.BAD_INDEX: "rows or cols holds an index out of range: use 0 <= index < size",
-    Status.BAD_SETTING: "ridge or rtol is negative or not finite",
+    Status.BAD_SETTING: "a ridge, tolerance or epsilon is negative or not finite",
+    Status.BAD_GUIDANCE: (
+        "keep and avoid must hold distinct indices in range, costs must be finite and at least 0, "
+        "and target must be finite"
+    ),
+    Status.OVER_CAPACITY: "more indices were chosen than fit: raise count, or n_cols and n_rows",
+    Status.NOT_DEFINITE: "K is not Hermitian and positive semidefinite: use cur for such a matrix",
+    Status.UNREACHED: "rtol was not met: raise it, or max_rank",
     Status.LAYER_NOT_FINITE: "hidden or w_out is not finite: it holds NaN or Inf",
     Status.TOO_FEW_SAMPLES: (
         "hidden has too few calibration samples: there must be more than count, and several times "

@@ -2,6 +2,7 @@
 
 from jaxcur.cores.core import Core
 from jaxcur.cores.factors import Factors
+from jaxcur.cores.linear_time import LinearTime
 from jaxcur.cores.optimal import Optimal, RankK
 from jaxcur.cores.skeleton import Skeleton
 from jaxcur.cores.sketched import Sketched
@@ -13,4 +14,4 @@ CORES: dict[str, Core] = {
     "rank_k": RankK(),
 }
 
-__all__ = ["CORES", "Core", "Factors", "Optimal", "RankK", "Skeleton", "Sketched"]
+__all__ = ["CORES", "Core", "Factors", "LinearTime", "Optimal", "RankK", "Skeleton", "Sketched"]

@@ -65,9 +65,9 @@ class Core(abc.ABC):
     interpolates: ClassVar[bool] = False
     """Whether it inverts A[rows, cols], which selection must then keep well conditioned."""
 
-    def default_rows(self, n_cols: int, rank: int) -> int:
-        """How many rows to choose when the caller does not say."""
-        return rank
+    def default_rows(self, n_cols: int, usual: int) -> int:
+        """How many rows to choose when the caller does not say, given the method's usual count."""
+        return usual
 
     @abc.abstractmethod
     def fit(self, A: Operator, cross: Cross, rank: int, key: Array | None) -> Fit:

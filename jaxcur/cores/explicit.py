@@ -53,7 +53,9 @@ def product_epsilons(precision: Any) -> tuple[float, ...]:
 
 @jax.jit
 @full_precision()
-def explicit_core(C: Array, R: Array, factors: Factors, epsilons: tuple[float, ...]) -> Array:
+def explicit_core(
+    C: Array, R: Array, masks: tuple[Array, Array], factors: Factors, epsilons: tuple[float, ...]
+) -> Array:
     """The U for which C @ U @ R comes closest to `factors`, given the products' epsilons."""
     real = factors.core.real.dtype
     rounding = jnp.asarray(epsilon(factors.core), real)
@@ -68,6 +70,7 @@ def explicit_core(C: Array, R: Array, factors: Factors, epsilons: tuple[float, .
         damage = lax.stop_gradient(column_gain[:, None] * row_gain * (rounding / 8))
         return to_columns.T @ (M / (1 + damage**4)) @ to_rows / row_unit
 
+    C, R = jnp.where(masks[0][..., None, :], C, 0), jnp.where(masks[1][..., None], R, 0)
     return for_each_matrix(one, C, R, factors)
 
 

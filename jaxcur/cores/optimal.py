@@ -76,7 +76,7 @@ class Optimal(Core):
             left, right = both.columns.vectors.conj(), both.rows.vectors
             product = (left @ adjoint(left)) @ M @ (right @ adjoint(right))
             explained = 2 * explained - jnp.vdot(M, product).real
-        return _report(A, cross, both, explained)
+        return report(A, both, explained)
 
 
 @pytree
@@ -87,20 +87,23 @@ class RankK(Core):
         both = fit_both(A, cross)
         if rank < min(both.core.shape):
             both = both._replace(core=leading_projectors(both.core, rank)[0] @ both.core)
-        fit = _report(A, cross, both, energy(both.core / A.energies.unit))
+        fit = report(A, both, energy(both.core / A.energies.unit))
         return fit._replace(rank=jnp.minimum(fit.rank, rank))
 
 
-def _report(A: Operator, cross: Cross, both: TwoSidedFit, explained: Array) -> Fit:
-    """The error by Pythagoras, which is free but cancels once it nears the sums' rounding."""
+def report(A: Operator, both: TwoSidedFit, explained: Array) -> Fit:
+    """A fit that takes `explained` off A's energy."""
+    rank = jnp.minimum(both.columns.rank, both.rows.rank)
+    return Fit(both.factors, *error_by_pythagoras(A, explained), rank, A.status())
+
+
+def error_by_pythagoras(A: Operator, explained: Array) -> tuple[Array, Array]:
+    """The relative error and its kind. It is free, but cancels once it nears the sums' rounding."""
     total = A.energies.rows.sum()
     missed = divide(total - explained, total)
     rounding = epsilon(total) * min(max(max(A.shape) / 4, 32), 256) * (total > 0)
     resolved = missed >= 4 * rounding
-    return Fit(
-        both.factors,
-        rel_error=root(jnp.where(resolved, missed, jnp.maximum(missed, 0) + rounding)),
-        error_kind=jnp.where(resolved, ErrorKind.EXACT.value, ErrorKind.UPPER_BOUND.value),
-        rank=jnp.minimum(both.columns.rank, both.rows.rank),
-        status=A.status(),
+    return (
+        root(jnp.where(resolved, missed, jnp.maximum(missed, 0) + rounding)),
+        jnp.where(resolved, ErrorKind.EXACT.value, ErrorKind.UPPER_BOUND.value),
     )

@@ -42,7 +42,7 @@ class Skeleton(Core):
         check_non_negative(self.ridge, "ridge")
         check_non_negative(self.rtol, "rtol")
 
-    def default_rows(self, n_cols: int, rank: int) -> int:
+    def default_rows(self, n_cols: int, usual: int) -> int:
         return n_cols + max(4, n_cols // 8)
 
     def fit(self, A: Operator, cross: Cross, rank: int, key: Array | None) -> Fit:

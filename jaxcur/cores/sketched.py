@@ -11,6 +11,7 @@ from jaxcur.cores.core import Core, Cross, Fit
 from jaxcur.cores.factors import Factors
 from jaxcur.linalg.basics import divide, energy, root
 from jaxcur.linalg.orthonormal import orthonormalize
+from jaxcur.linalg.svd import leading_projectors
 from jaxcur.operators.dense import Dense
 from jaxcur.operators.operator import Operator
 from jaxcur.sketch.embeddings import Embedding, SparseSign
@@ -28,10 +29,12 @@ class Sketched(Core):
     Attributes:
         oversample: S and T have this many times as many rows as there are indices, plus 16.
         kind: their distribution.
+        truncate: cut U down to the rank that selection aimed at.
     """
 
     oversample: int = static(default=4)
     kind: Embedding = SparseSign()
+    truncate: bool = static(default=False)
 
     def __post_init__(self) -> None:
         as_count(self.oversample, "oversample")
@@ -46,6 +49,9 @@ class Sketched(Core):
         left, right = Dense.of(columns.vectors.T), Dense.of(rows.vectors.T)
         half_solved = self._regress(left, A, for_columns)
         core = self._regress(right, Dense.of(half_solved.T), for_rows).T
+        found = jnp.minimum(columns.rank, rows.rank)
+        if self.truncate:
+            core, found = leading_projectors(core, rank)[0] @ core, jnp.minimum(found, rank)
 
         unit, row_energies, _ = A.energies
         seen = self._sketch(A, _PROBES, for_probes) / unit
@@ -55,13 +61,13 @@ class Sketched(Core):
             Factors(left.array, shrink * core, rows.vectors),
             rel_error=root(divide(energy(seen - shrink * predicted), row_energies.sum())),
             error_kind=ErrorKind.ESTIMATE,
-            rank=jnp.minimum(columns.rank, rows.rank),
+            rank=found,
             status=A.status(),
         )
 
     def _sketch(self, A: Operator, size: int, key: Array) -> Array:
         m = A.shape[0]
-        return A.rows(jnp.arange(m)) if size >= m else self.kind.apply(A, size, key)
+        return A.to_dense() if size >= m else self.kind.apply(A, size, key)
 
     def _regress(self, basis: Operator, target: Operator, key: Array) -> Array:
         """The X that minimises ||S (basis X - target)||."""

@@ -3,18 +3,18 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxcur.base.checks import as_count, as_indices, as_key, as_matrix, as_strategy
 from jaxcur.base.pytree import pytree, static
 from jaxcur.base.status import Status, poison, settings_status, status_unless
 from jaxcur.cores import CORES, Core
-from jaxcur.cores.core import Cross
+from jaxcur.cores.core import Cross, Fit
 from jaxcur.decompose.result import CUR, Info
 from jaxcur.operators.entry import on_arrays
 from jaxcur.operators.operator import Operator
-from jaxcur.select import METHODS, Selector
+from jaxcur.select import Selector, as_selector
 from jaxcur.select.selector import Choice
 
 
@@ -35,11 +35,13 @@ def cur(
     Args:
         A: an array of shape (..., m, n). Leading axes are a batch that shares the key.
         rank: the dimension of the subspace to aim at, from 1 to min(m, n). Static under jit.
-        key: seeds the inner sketch. Without one a fixed key is used, and calls repeat exactly.
+        key: required by methods that draw at random. Others use it for an inner sketch, and
+            without one repeat exactly.
         method: "fast", "auto" or "best", another name in `select.METHODS`, or a selector object.
-        core: "optimal" (the default), "skeleton", "sketched", "rank_k", or a core object.
-        n_cols: how many columns to choose; `rank` by default.
-        n_rows: how many rows; `rank` by default. The skeleton core defaults to an eighth more than
+        core: "optimal", "skeleton", "sketched", "rank_k", or a core object. The default is the
+            optimal one, unless the method's paper has another.
+        n_cols: how many columns to choose; `rank` by default, or more for "bss" and "optimal_cur".
+        n_rows: how many rows, likewise. The skeleton core defaults to an eighth more than
             `n_cols`, and at least 4 more.
 
     Raises:
@@ -118,19 +120,22 @@ class Plan:
     ) -> "Plan":
         m, n = shape[-2:]
         rank = as_count(rank, "rank", min(m, n))
-        selector = as_strategy(method, "method", Selector, METHODS)
-        core = as_strategy("optimal" if core is None else core, "core", Core, CORES)
-        n_cols = rank if n_cols is None else as_count(n_cols, "n_cols", n)
+        selector, key = as_selector(method, key)
+        core = selector.default_core if core is None else as_strategy(core, "core", Core, CORES)
+        count = selector.default_count(rank)
+        n_cols = min(count, n) if n_cols is None else as_count(n_cols, "n_cols", n)
         n_rows = (
-            min(core.default_rows(n_cols, rank), m)
+            min(core.default_rows(n_cols, count), m)
             if n_rows is None
             else as_count(n_rows, "n_rows", m)
         )
-        return cls(selector, core, as_key(key), rank, n_rows, n_cols)
+        return cls(selector, core, key, rank, n_rows, n_cols)
 
     def choose(self, A: Operator) -> Choice:
-        choose = self.selector.choose_cross if self.core.interpolates else self.selector.choose_both
-        return choose(A.frozen(), self.n_rows, self.n_cols, self.rank, self.key)
+        selector = lax.stop_gradient(self.selector)
+        choose = selector.choose_cross if self.core.interpolates else selector.choose_both
+        choice = choose(A.frozen(), self.n_rows, self.n_cols, self.rank, self.key)
+        return choice._replace(status=jnp.maximum(choice.status, settings_status(selector)))
 
 
 @on_arrays("dtype")
@@ -160,19 +165,24 @@ def _from_indices(
 def fit_core(
     A: Operator, choice: Choice, core: Core, rank: int, key: Array | None, dtype: DTypeLike
 ) -> CUR:
-    """Fit the core and assemble the result. C and R go back to `dtype` if that is floating."""
-    cross = Cross.of(A, choice.rows, choice.cols, choice.column_fit)
-    fit = core.fit(A, cross, rank, key)
-    status = jnp.maximum(jnp.maximum(choice.status, fit.status), settings_status(core))
+    """Fit the core, and assemble the result."""
+    fit = core.fit(A, Cross.of(A, choice.rows, choice.cols, choice.column_fit), rank, key)
+    status = jnp.maximum(fit.status, settings_status(core))
+    return assemble(A, choice, fit._replace(status=status), dtype)
+
+
+def assemble(A: Operator, choice: Choice, fit: Fit, dtype: DTypeLike) -> CUR:
+    """C and R go back to `dtype` if that is floating."""
+    status = jnp.maximum(choice.status, fit.status)
     factors, rel_error = poison((fit.factors, fit.rel_error), status)
     dtype = dtype if jnp.issubdtype(dtype, jnp.inexact) else A.dtype
     return CUR(
         C=A.columns(choice.cols).astype(dtype),
-        R=cross.R.astype(dtype),
+        R=A.rows(choice.rows).astype(dtype),
         cols=choice.cols,
         rows=choice.rows,
-        col_mask=jnp.ones(len(choice.cols), bool),
-        row_mask=jnp.ones(len(choice.rows), bool),
+        col_mask=jnp.ones(len(choice.cols), bool) if choice.col_mask is None else choice.col_mask,
+        row_mask=jnp.ones(len(choice.rows), bool) if choice.row_mask is None else choice.row_mask,
         factors=factors,
         info=Info(rel_error, jnp.asarray(fit.error_kind, jnp.int32), fit.rank, status),
     )

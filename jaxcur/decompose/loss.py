@@ -81,7 +81,7 @@ def _reconstruction_loss(A: Dense, factors: Factors) -> tuple[Array, Array]:
 def _cur_loss(A: Dense, plan: Plan) -> tuple[Array, Array]:
     choice = plan.choose(A)
     if isinstance(plan.core, Optimal) and plan.core.ridge is None:
-        loss, status = _optimal_loss(A.array, choice), A.status()
+        loss, status = _optimal_loss(A.array, choice), choice.status
     else:
         d = fit_core(A, choice, plan.core, plan.rank, plan.key, A.dtype)
         loss, status = _loss(A, d.factors), d.info.status
@@ -121,7 +121,7 @@ def _optimal_loss_jvp(
 
     U is optimal, so its own change drops out and no factorisation is differentiated.
     """
-    array, (rows, cols, _, column_fit) = primals
+    array, (rows, cols, _, column_fit, _, _) = primals
     A = Dense.of(array)
     both = fit_both(A, Cross.of(A, rows, cols, column_fit))
     unit, total = A.energies.unit, _denominator(A)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax
@@ -24,12 +25,14 @@ class Info:
         error_kind: an `ErrorKind` code, which says how far `rel_error` can be trusted.
         rank: the numerical rank found, at most the smaller of the two counts.
         status: a `Status` code.
+        errors: from `cur_to_tolerance`, the error with the first 0, 1, 2, ... rows and columns.
     """
 
     rel_error: Array
     error_kind: Array
     rank: Array
     status: Array
+    errors: Array | None = None
 
 
 @pytree
@@ -73,7 +76,8 @@ class CUR:
             precision: that of the product, as `jax.default_matmul_precision` or `jnp.matmul` would
                 take it. A number format, such as "bfloat16", means the same on every platform.
         """
-        return explicit_core(self.C, self.R, self.factors, product_epsilons(precision))
+        masks = self.col_mask, self.row_mask
+        return explicit_core(self.C, self.R, masks, self.factors, product_epsilons(precision))
 
     @property
     def T(self) -> CUR:
@@ -98,6 +102,28 @@ class CUR:
 
     def __rmatmul__(self, x: ArrayLike) -> Array:
         return self.factors.__rmatmul__(x)
+
+    def trim(self) -> CUR:
+        """Without the padding, or in a batch what all members share of it. Not under a trace."""
+        masks, core = jax.device_get(((self.col_mask, self.row_mask), self.factors.core))
+        sizes = tuple(int(mask.sum(-1).max()) for mask in masks)
+        used = (core != 0).reshape(-1, *core.shape[-2:]).any(0)
+        inner = (max(len(np.trim_zeros(used.any(axis), "b")), 1) for axis in (1, 0))
+        return self._cut(*sizes, *inner)
+
+    @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+    def _cut(self, n_cols: int, n_rows: int, height: int, width: int) -> CUR:
+        left, core, right = jax.tree.leaves(self.factors)
+        return CUR(
+            C=self.C[..., :n_cols],
+            R=self.R[..., :n_rows, :],
+            cols=self.cols[..., :n_cols],
+            rows=self.rows[..., :n_rows],
+            col_mask=self.col_mask[..., :n_cols],
+            row_mask=self.row_mask[..., :n_rows],
+            factors=Factors(left[..., :height], core[..., :height, :width], right[..., :width, :]),
+            info=self.info,
+        )
 
     def check(self) -> CUR:
         """Raise a ValueError that names the cause unless every status is `OK`; else return self.

@@ -1,32 +1,19 @@
 """Choosing columns or rows alone."""
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcur.base.checks import as_count, as_key, as_matrix, as_strategy
-from jaxcur.base.pytree import pytree
-from jaxcur.base.status import poison, raise_on_failure
+from jaxcur.base.checks import as_count, as_indices, as_matrix
+from jaxcur.base.status import poison, raise_on_failure, settings_status
 from jaxcur.operators.entry import on_arrays
 from jaxcur.operators.operator import Operator
-from jaxcur.select import METHODS, Selector
-
-
-@pytree
-class Selection:
-    """Chosen columns or rows.
-
-    Attributes:
-        indices: distinct, int32.
-        weights: the factor by which the method would rescale each; 1 for pivoting methods.
-        mask: false where an index is only padding.
-        status: a `Status` code. If it is not `OK`, the weights are NaN.
-    """
-
-    indices: Array
-    weights: Array
-    mask: Array
-    status: Array
+from jaxcur.select import Greedy, RidgeGreedy, Selector, as_selector
+from jaxcur.select.guided import Guidance, choose_guided
+from jaxcur.select.selector import Selection
 
 
 def select_columns(
@@ -36,16 +23,32 @@ def select_columns(
     *,
     rank: int | None = None,
     method: str | Selector = "auto",
+    keep: ArrayLike | None = None,
+    avoid: ArrayLike | None = None,
+    costs: ArrayLike | None = None,
+    target: ArrayLike | None = None,
 ) -> Selection:
     """Choose `count` columns C that make ||A - C C^+ A||_F small.
 
-    `rank` is the dimension of the subspace to aim at. Pivoting methods aim at no less than `count`,
-    so that every index lowers the error. `key` and `method` are as in `cur`.
+    Args:
+        A: an array of shape (..., m, n).
+        count: how many, those in `keep` included.
+        key, method: as in `cur`.
+        rank: the dimension of the subspace to aim at. Pivoting methods aim at no less than `count`,
+            so that every index lowers the error.
+        keep: indices that come first. The others are chosen for what these leave unexplained.
+        avoid: indices that are never chosen.
+        costs: one for each column. Each step takes the largest drop in error for its cost.
+        target: of shape (..., m) or (..., m, t), to explain in place of A. With this or `costs`,
+            selection is greedy, and `method` must be a greedy one or the default.
 
-    >>> sorted(select_columns(jnp.diag(jnp.array([1.0, 3.0, 2.0])), 2).indices.tolist())
+    >>> A = jnp.diag(jnp.array([1.0, 3.0, 2.0]))
+    >>> sorted(select_columns(A, 2).indices.tolist())
     [1, 2]
+    >>> select_columns(A, 2, keep=[0], avoid=[1]).indices.tolist()
+    [0, 2]
     """
-    return _checked(A, count, key, rank, method, axis=-1)
+    return _checked(A, count, key, rank, method, (keep, avoid, costs, target), axis=-1)
 
 
 def select_rows(
@@ -55,32 +58,82 @@ def select_rows(
     *,
     rank: int | None = None,
     method: str | Selector = "auto",
+    keep: ArrayLike | None = None,
+    avoid: ArrayLike | None = None,
+    costs: ArrayLike | None = None,
+    target: ArrayLike | None = None,
 ) -> Selection:
-    """Choose `count` rows R that make ||A - A R^+ R||_F small. See `select_columns`."""
-    return _checked(A, count, key, rank, method, axis=-2)
+    """Choose `count` rows R that make ||A - A R^+ R||_F small. See `select_columns`.
+
+    A `target` has shape (..., n) or (..., t, n).
+    """
+    return _checked(A, count, key, rank, method, (keep, avoid, costs, target), axis=-2)
 
 
 def _checked(
-    A: ArrayLike, count: int, key: Array | None, rank: int | None, method: str | Selector, axis: int
+    A: ArrayLike, count: int, key: Any, rank: int | None, method: Any, options: Any, axis: int
 ) -> Selection:
     A = as_matrix(A)
-    count, most = as_count(count, "count", A.shape[axis]), min(A.shape[-2:])
+    selector, key = as_selector(method, key)
+    guidance = _as_guidance(A.shape, axis, *options)
+    kept, avoided = (0 if indices is None else indices.shape[-1] for indices in guidance[:2])
+    count, most = as_count(count, "count", A.shape[axis] - avoided, max(kept, 1)), min(A.shape[-2:])
+    if any(x is not None for x in guidance[2:]) and not isinstance(selector, Greedy | RidgeGreedy):
+        raise ValueError(f"costs and target need a greedy method, such as 'auto', got {method!r}.")
     selection = _select(
         A,
-        key=as_key(key),
-        selector=as_strategy(method, "method", Selector, METHODS),
+        guidance,
+        key=key,
+        selector=selector,
         count=count,
-        rank=min(count, most) if rank is None else as_count(rank, "rank", most),
+        rank=min(selector.default_rank(count), most)
+        if rank is None
+        else as_count(rank, "rank", most),
         axis=axis,
     )
     raise_on_failure(selection.status)
     return selection
 
 
+def _as_guidance(
+    shape: tuple[int, ...], axis: int, keep: Any, avoid: Any, costs: Any, target: Any
+) -> Guidance:
+    """Checked, and with A's batch axes."""
+    batch, size, height = shape[:-2], shape[axis], shape[-3 - axis]
+    keep, avoid = (
+        None if x is None or jnp.asarray(x).size == 0 else as_indices(x, name, batch)
+        for name, x in (("keep", keep), ("avoid", avoid))
+    )
+    if costs is not None:
+        costs = jnp.asarray(costs)
+        if costs.shape not in ((size,), (*batch, size)) or jnp.iscomplexobj(costs):
+            raise ValueError(f"costs must be real with shape ({size},), got {costs.shape}.")
+        costs = jnp.broadcast_to(costs, (*batch, size))
+    if target is not None:
+        given = target = jnp.asarray(target)
+        if target.ndim == len(shape) - 1:
+            target = target[..., None]
+        elif target.ndim == len(shape) and axis == -2:
+            target = target.mT
+        if target.shape[:-1] != (*batch, height) or target.size == 0:
+            raise ValueError(f"target, of shape {given.shape}, does not fit A, of shape {shape}.")
+    return Guidance(keep, avoid, costs, target)
+
+
 @on_arrays("count", "rank", "axis")
 def _select(
-    A: Operator, key: Array | None, selector: Selector, count: int, rank: int, axis: int
+    A: Operator,
+    guidance: Guidance,
+    key: Array | None,
+    selector: Selector,
+    count: int,
+    rank: int,
+    axis: int,
 ) -> Selection:
-    indices, status = selector.choose_columns((A if axis == -1 else A.T).frozen(), count, rank, key)
-    weights = poison(jnp.ones(count, jnp.finfo(A.dtype).dtype), status)
-    return Selection(indices, weights, jnp.ones(count, bool), status)
+    A, guidance, selector = jax.lax.stop_gradient((A if axis == -1 else A.T, guidance, selector))
+    if jax.tree.leaves(guidance):
+        chosen = choose_guided(A, selector, guidance, count, rank, key)
+    else:
+        chosen = selector.choose_columns(A, count, rank, key)
+    status = jnp.maximum(chosen.status, settings_status(selector))
+    return Selection(chosen.indices, poison(chosen.weights, status), chosen.mask, status)

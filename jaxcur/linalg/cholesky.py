@@ -1,6 +1,7 @@
 """The inverse Cholesky factor of a Gram matrix that may be singular."""
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,15 +16,17 @@ _BLOCK = 32
 _GRAM_NOISE = 100  # in epsilons: the most that a long product loses
 
 
-@jax.custom_jvp
-def inverse_cholesky(G: Array, floor: Array) -> tuple[Array, Array]:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def inverse_cholesky(G: Array, floor: Array, noise: float = _GRAM_NOISE) -> tuple[Array, Array]:
     """Gram-Schmidt on vectors of unit length, given only their Gram matrix G.
 
     Returns a lower triangular W and a mask of resolved rows, on which W G W^H = I. Row j is not
     resolved if its squared residual is below `floor[j]` or lost in rounding. It is then left
     unnormalised, and later rows are not made orthogonal to it. Derivatives leave it out.
+    `noise` is the error in G's entries, in epsilons.
     """
-    return lax.platform_dependent(G, floor, cuda=_by_library, default=_by_loops)
+    limits = _Limits(floor, noise * epsilon(G))
+    return lax.platform_dependent(G, limits, cuda=_by_library, default=_by_loops)
 
 
 def correction(drift: Array) -> Array:
@@ -34,39 +37,46 @@ def correction(drift: Array) -> Array:
 
 @inverse_cholesky.defjvp
 @full_precision()
-def _inverse_cholesky_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
-    W, resolved = inverse_cholesky(*primals)
+def _inverse_cholesky_jvp(
+    noise: float, primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> Any:
+    W, resolved = inverse_cholesky(*primals, noise)
     kept = W * resolved[:, None]
     dW = -correction(kept @ tangents[0] @ adjoint(kept)) @ kept
     return (W, resolved), (dW, np.zeros(len(W), jax.dtypes.float0))
 
 
-def _is_resolved(pivot: Array, weights: Array, least: Array) -> Array:
-    return pivot > jnp.maximum(least, _GRAM_NOISE * epsilon(weights) * energy(weights, -1))
+class _Limits(NamedTuple):
+    floor: Array
+    noise: float
+
+    def passed(self, pivot: Array, weights: Array, j: Array | None = None) -> Array:
+        least = self.floor if j is None else take(self.floor, j)
+        return pivot > jnp.maximum(least, self.noise * energy(weights, -1))
 
 
-def _by_library(G: Array, floor: Array) -> tuple[Array, Array]:
+def _by_library(G: Array, limits: _Limits) -> tuple[Array, Array]:
     """On a GPU cuSOLVER is many times quicker than a loop, but it cannot pass over a lost pivot."""
     empty, identity = diagonal(G) == 0, jnp.eye(len(G), dtype=G.dtype)
     L = lax.linalg.cholesky(G + identity * empty, symmetrize_input=False)
     W = lax.linalg.triangular_solve(L, identity, left_side=True, lower=True)
     lengths = diagonal(L)
-    resolved = _is_resolved(lengths**2, W * lengths[:, None], floor) & ~empty
+    resolved = limits.passed(lengths**2, W * lengths[:, None]) & ~empty
     # G goes through the loop's state, or XLA would hoist the slow route out and always run it.
     # Blocks would not quicken that route here, and each of their products takes a second to tune.
     sound = (resolved | empty).all()
     state = jnp.where(sound, W, G), resolved
-    return rarely(~sound, lambda state: _eliminate(state[0], identity, floor), state)
+    return rarely(~sound, lambda state: _eliminate(state[0], identity, limits), state)
 
 
-def _by_loops(G: Array, floor: Array) -> tuple[Array, Array]:
+def _by_loops(G: Array, limits: _Limits) -> tuple[Array, Array]:
     size = len(G)
     if size <= _LARGEST_UNBLOCKED:
-        return _eliminate(G, jnp.eye(size, dtype=G.dtype), floor)
+        return _eliminate(G, jnp.eye(size, dtype=G.dtype), limits)
 
     blocks, length = even_blocks(size, _BLOCK)
     padding = (0, blocks * length - size)
-    G, floor = jnp.pad(G, padding), jnp.pad(floor, padding)
+    G, floor = jnp.pad(G, padding), jnp.pad(limits.floor, padding)
 
     identity = jnp.eye(len(G), dtype=G.dtype)
 
@@ -75,7 +85,9 @@ def _by_loops(G: Array, floor: Array) -> tuple[Array, Array]:
             return lax.dynamic_slice_in_dim(X, start, length, allow_negative_indices=False)
 
         rows = block_of(identity) - (block_of(G) @ adjoint(done)) @ done
-        rows, resolved = _eliminate(rows @ G @ adjoint(rows), rows, block_of(floor))
+        rows, resolved = _eliminate(
+            rows @ G @ adjoint(rows), rows, limits._replace(floor=block_of(floor))
+        )
         done = lax.dynamic_update_slice_in_dim(
             done, rows * resolved[:, None], start, 0, allow_negative_indices=False
         )
@@ -85,14 +97,14 @@ def _by_loops(G: Array, floor: Array) -> tuple[Array, Array]:
     return W.reshape(G.shape)[:size, :size], resolved.ravel()[:size]
 
 
-def _eliminate(G: Array, rows: Array, floor: Array) -> tuple[Array, Array]:
+def _eliminate(G: Array, rows: Array, limits: _Limits) -> tuple[Array, Array]:
     """Orthonormalise `rows`, whose Gram matrix is G, by row operations on [G | rows]."""
     size = len(G)
 
     def step(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         tableau, row = state  # carried apart from the tableau, the row lets XLA update in place
         pivot = take(row, j).real
-        inverse = jnp.where(_is_resolved(pivot, row[size:], take(floor, j)), 1 / pivot, 0)
+        inverse = jnp.where(limits.passed(pivot, row[size:], j), 1 / pivot, 0)
         multipliers = jnp.where(jnp.arange(size) > j, row[:size].conj() * inverse, 0)
         tableau -= multipliers[:, None] * row
         return tableau, take(tableau, j + 1)
@@ -100,5 +112,5 @@ def _eliminate(G: Array, rows: Array, floor: Array) -> tuple[Array, Array]:
     tableau = jnp.concatenate([G, rows], axis=1)
     tableau, _ = lax.fori_loop(0, size - 1, step, (tableau, tableau[0]))
     pivots, rows = diagonal(tableau), tableau[:, size:]
-    resolved = _is_resolved(pivots, rows, floor)
+    resolved = limits.passed(pivots, rows)
     return rows * lax.rsqrt(jnp.where(resolved, pivots, 1))[:, None], resolved

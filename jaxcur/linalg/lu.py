@@ -81,3 +81,17 @@ def _pivot_panel(panel: Array, free: Array) -> tuple[Array, Array, Array]:
     start = panel, jnp.zeros(height, panel.dtype), jnp.zeros(n, panel.dtype), free
     (panel, column, row, free), pivots = lax.scan(step, start, jnp.arange(height))
     return panel - column[:, None] * row, free, pivots
+
+
+def complete_pivots(X: Array, count: int) -> Array:
+    """The columns of LU with complete pivoting: where the whole residual is largest."""
+
+    def step(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
+        residual, free = state
+        j = argmax(jnp.where(free, abs(residual).max(0), -1))
+        column = take(residual, j, 1)
+        i = argmax(abs(column))
+        residual -= divide(column, take(column, i))[:, None] * take(residual, i)
+        return (residual, free.at[j].set(False)), j
+
+    return lax.scan(step, (X / unit_of(X), jnp.ones(X.shape[1], bool)), length=count)[1]

@@ -15,6 +15,8 @@ def pivot(
     *,
     outside: Array | None = None,
     projected_rows: slice = slice(None),
+    handicaps: Array | None = None,
+    groups: Array | None = None,
 ) -> Array:
     """Take the best column, eliminate it from the rest, and repeat: `count` distinct indices.
 
@@ -26,6 +28,8 @@ def pivot(
             direction joins the residual as a new row when its column is taken.
         projected_rows: the rows in which elimination is an orthogonal projection. Any others
             undergo the same column operations.
+        handicaps: for each step and column, what to divide its score by.
+        groups: a label for each column. No group gives a second column while another has a first.
     """
     height, n = X.shape
     if outside is None:
@@ -33,17 +37,21 @@ def pivot(
     else:
         X = jnp.pad(X, ((0, count), (0, 0)))
 
-    def step(state: tuple[Array, Array], t: Array) -> tuple[tuple[Array, Array], Array]:
-        residual, free = state
-        j = argmax(jnp.where(free, score(residual, outside), -1))
+    def step(state: tuple[Array, ...], t: Array) -> tuple[tuple[Array, ...], Array]:
+        residual, free, new = state
+        merit = score(residual, outside)
+        if handicaps is not None:
+            merit /= take(handicaps, t)
+        j = argmax(jnp.where(free if groups is None else free & (new | ~new.any()), merit, -1))
         column = take(residual, j, 1)
         column += jnp.sqrt(take(outside, j)) * (jnp.arange(len(column)) == height + t)
         direction = divide(column[projected_rows], energy(column[projected_rows]))
         free &= jnp.arange(n) != j
         residual -= column[:, None] * (direction.conj() @ residual[projected_rows])
-        return (residual * free, free), j
+        return (residual * free, free, new if groups is None else new & (groups != groups[j])), j
 
-    return lax.scan(step, (X, jnp.ones(n, bool)), jnp.arange(count))[1]
+    start: tuple[Array, ...] = X, jnp.ones(n, bool), jnp.ones(n, bool)
+    return lax.scan(step, start, jnp.arange(count))[1]
 
 
 def longest(residual: Array, outside: Array) -> Array:

@@ -52,6 +52,9 @@ class Dense(Operator):
     def rows(self, indices: Array) -> Array:
         return transposed(self.T.columns(indices)) if self.flipped else take(self.array, indices)
 
+    def to_dense(self) -> Array:
+        return self.array.T if self.flipped else self.array
+
     def columns(self, indices: Array) -> Array:
         if self.flipped:
             return super().columns(indices)

@@ -48,6 +48,10 @@ class Operator(abc.ABC):
         """A[:, indices], as a tall matrix."""
         return self.T.rows(indices).T
 
+    def to_dense(self) -> Array:
+        """All of A, for the methods that are exact."""
+        return self.rows(jnp.arange(self.shape[0]))
+
     def premultiply_sparse(self, S: SparseRows, then: Array | None = None) -> Array:
         """S @ A, or `then @ S @ A`."""
         X = S.to_dense(self.shape[0])

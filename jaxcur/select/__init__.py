@@ -1,9 +1,19 @@
 """Selectors: the ways to choose rows and columns."""
 
+from typing import Any
+
+from jax import Array
+
+from jaxcur.base.checks import as_key, as_strategy
+from jaxcur.select.barrier import BSS, OptimalCUR
+from jaxcur.select.clustered import Clustered
 from jaxcur.select.lu import LU
 from jaxcur.select.pivoting import QR, Greedy, Osinsky
+from jaxcur.select.random_pivots import RPQR
 from jaxcur.select.ridge_greedy import RidgeGreedy
+from jaxcur.select.sampling import Leverage, Norm, Uniform
 from jaxcur.select.selector import Selector
+from jaxcur.select.spectral import ARP, DEIM, QDEIM, Maxvol, TopLeverage, TwoStage
 
 METHODS: dict[str, Selector] = {
     "fast": LU(),
@@ -14,6 +24,50 @@ METHODS: dict[str, Selector] = {
     "greedy": Greedy(),
     "osinsky": Osinsky(),
     "ridge_greedy": RidgeGreedy(),
+    "deim": DEIM(),
+    "qdeim": QDEIM(),
+    "maxvol": Maxvol(),
+    "arp": ARP(),
+    "rpqr": RPQR(),
+    "two_stage": TwoStage(),
+    "uniform": Uniform(),
+    "norm": Norm(),
+    "linear_time": Norm(replace=True),
+    "leverage": Leverage(),
+    "top_leverage": TopLeverage(),
+    "bss": BSS(),
+    "optimal_cur": OptimalCUR(),
+    "clustered": Clustered(),
 }
 
-__all__ = ["LU", "METHODS", "QR", "Greedy", "Osinsky", "RidgeGreedy", "Selector"]
+
+def as_selector(method: Any, key: Any) -> tuple[Selector, Array | None]:
+    """A checked `method` and `key`."""
+    selector = as_strategy(method, "method", Selector, METHODS)
+    if selector.is_random and key is None:
+        raise TypeError(f"key is required, because method={method!r} makes a random draw.")
+    return selector, as_key(key)
+
+
+__all__ = [
+    "ARP",
+    "BSS",
+    "DEIM",
+    "LU",
+    "METHODS",
+    "QDEIM",
+    "QR",
+    "RPQR",
+    "Clustered",
+    "Greedy",
+    "Leverage",
+    "Maxvol",
+    "Norm",
+    "OptimalCUR",
+    "Osinsky",
+    "RidgeGreedy",
+    "Selector",
+    "TopLeverage",
+    "TwoStage",
+    "Uniform",
+]

@@ -3,11 +3,11 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcur.base.pytree import pytree
+from jaxcur.base.pytree import pytree, static
 from jaxcur.base.status import finite_status
-from jaxcur.linalg.lu import lu_pivots
+from jaxcur.linalg.lu import complete_pivots, lu_pivots
 from jaxcur.operators.operator import Operator
-from jaxcur.select.selector import Choice, Selector
+from jaxcur.select.selector import Choice, Selection, Selector
 from jaxcur.sketch.mixing import mix_rows, sparse_stage
 
 
@@ -16,19 +16,29 @@ class LU(Selector):
     """Partial pivoting on a sketch for one side, then on that side's vectors for the other.
 
     It reads A once. Its pivots are nested, so the shorter list is a prefix of a longer one.
+
+    Attributes:
+        exact: pivot on A itself, completely. That takes a pass over A for each index.
     """
 
-    def choose_columns(
-        self, A: Operator, count: int, rank: int, key: Array | None
-    ) -> tuple[Array, Array]:
+    exact: bool = static(default=False)
+
+    def choose_columns(self, A: Operator, count: int, rank: int, key: Array | None) -> Selection:
+        if self.exact:
+            return Selection._unweighted(complete_pivots(A.to_dense(), count), A)
         sketch = mix_rows(A, count, key)
-        return lu_pivots(sketch), finite_status(sketch)
+        return Selection._unweighted(lu_pivots(sketch), A, finite_status(sketch))
+
+    def choose_both(
+        self, A: Operator, n_rows: int, n_cols: int, rank: int, key: Array | None
+    ) -> Choice:
+        return self.choose_cross(A, n_rows, n_cols, rank, key)
 
     def choose_cross(
         self, A: Operator, n_rows: int, n_cols: int, rank: int, key: Array | None
     ) -> Choice:
         # A sparse sketch is quickest from the left, and a dense one from the right.
-        if sparse_stage(A.shape[0], max(n_rows, n_cols)):
+        if self.exact or sparse_stage(A.shape[0], max(n_rows, n_cols)):
             return self._columns_then_rows(A, n_rows, n_cols, key)
         return self._columns_then_rows(A.T, n_cols, n_rows, key).T
 
@@ -36,7 +46,8 @@ class LU(Selector):
         self, A: Operator, n_rows: int, n_cols: int, key: Array | None
     ) -> Choice:
         count = min(max(n_rows, n_cols), A.shape[1])
-        cols, status = self.choose_columns(A, count, count, key)
+        chosen = self.choose_columns(A, count, count, key)
+        cols, status = chosen.indices, chosen.status
         Ct = A.T.rows(cols[:n_cols])  # the core gathers the same, so XLA does it once
         if n_rows > n_cols:
             Ct = jnp.concatenate([Ct, A.T.rows(jnp.resize(cols, (n_rows,))[n_cols:])])

@@ -14,10 +14,11 @@ from jaxcur.linalg.basics import adjoint, rarely, take
 from jaxcur.linalg.orthonormal import ROUGH, orthonormalize
 from jaxcur.linalg.pivoting import longest, pivot
 from jaxcur.operators.operator import Operator
-from jaxcur.select.selector import Choice, Selector
+from jaxcur.select.selector import Choice, Selection, Selector
 from jaxcur.select.swaps import improve_by_swaps
 from jaxcur.sketch.mixing import shortened
 from jaxcur.sketch.projection import Projection
+from jaxcur.sketch.spectrum import Spectrum
 from jaxcur.sketch.subspace import row_basis
 
 
@@ -36,10 +37,12 @@ class ProjectedSelector(Selector):
     Attributes:
         width: the rule sees about `width * count + 8` directions, from a sketch twice as tall.
         swap_sweeps: how often to improve each side by exchanging indices.
+        exact: apply the rule to A itself, and to each side on its own.
     """
 
     width: float = static(default=1)
     swap_sweeps: int = static(default=0)
+    exact: bool = static(default=False)
 
     def __post_init__(self) -> None:
         if not (isinstance(self.width, int | float) and 1 <= self.width < math.inf):
@@ -50,9 +53,7 @@ class ProjectedSelector(Selector):
     def pick(self, columns: Projection, count: int) -> Array:
         """The rule itself: `count` distinct columns."""
 
-    def choose_columns(
-        self, A: Operator, count: int, rank: int, key: Array | None
-    ) -> tuple[Array, Array]:
+    def choose_columns(self, A: Operator, count: int, rank: int, key: Array | None) -> Selection:
         columns, _ = self._sketched_columns(A, max(count, rank), key)
         cols = self.pick(columns, count)
         if self.swap_sweeps:
@@ -60,11 +61,13 @@ class ProjectedSelector(Selector):
             cols = lax.fori_loop(
                 0, self.swap_sweeps, lambda _, cols: improve_by_swaps(columns, target, cols), cols
             )
-        return _leading_first(columns, cols), A.status()
+        return Selection._unweighted(_leading_first(columns, cols), A)
 
     def choose_both(
         self, A: Operator, n_rows: int, n_cols: int, rank: int, key: Array | None
     ) -> Choice:
+        if self.exact:
+            return super().choose_both(A, n_rows, n_cols, rank, key)
         columns, right = self._sketched_columns(A, max(n_rows, n_cols, rank), key)
         cols = _leading_first(columns, self.pick(columns, n_cols))
         fit = ColumnFit.of(A, A.T.rows(cols))
@@ -92,6 +95,10 @@ class ProjectedSelector(Selector):
         self, A: Operator, count: int, key: Array | None
     ) -> tuple[Projection, Array]:
         """A model of the columns from one pass over A, and a rough basis of the leading rows."""
+        if self.exact:
+            whole = Spectrum.of(A, count, key, exact=True)
+            inside = whole.values[:, None] * whole.right
+            return Projection(inside, jnp.zeros_like(inside[0].real), whole.values**2), whole.right
         wanted = int(self.width * count)
         sketch = shortened(A, max(2 * wanted + 32, min(96, A.shape[0] // 4)), key)
         right = row_basis(

@@ -7,15 +7,13 @@ from jax.typing import ArrayLike
 from jaxcur.base.checks import as_count, as_key, as_matrix, check_non_negative
 from jaxcur.base.numerics import epsilon
 from jaxcur.base.status import poison, raise_on_failure, settings_status
-from jaxcur.linalg.basics import energy, in_square_units, squared
+from jaxcur.linalg.basics import energy, in_square_units
 from jaxcur.linalg.orthonormal import orthonormalize
-from jaxcur.linalg.svd import svd
 from jaxcur.operators.entry import on_arrays
 from jaxcur.operators.operator import Operator
 from jaxcur.sketch.projection import Projection
-from jaxcur.sketch.subspace import row_basis, sketched_svd
-
-_POWER_STEPS = 2
+from jaxcur.sketch.spectrum import POWER_STEPS, Spectrum
+from jaxcur.sketch.subspace import row_basis
 
 
 def leverage_scores(
@@ -63,30 +61,28 @@ def _leverage_scores(
     A: Operator, key: Array | None, ridge: Array | None, rank: int, of_rows: bool, exact: bool
 ) -> tuple[Array, Array]:
     A = A.T if of_rows else A
-    if ridge is None:
-        scores = _subspace_scores(A, rank, key, exact)
-    else:
-        scores = _ridge_scores(A, rank, key, exact, jnp.asarray(ridge, jnp.finfo(A.dtype).dtype))
+    scores = column_scores(A, rank, key, exact, ridge)
     status = jnp.maximum(A.status(), settings_status(ridge))
     return poison(scores, status), status
 
 
-def _subspace_scores(A: Operator, rank: int, key: Array | None, exact: bool) -> Array:
-    if exact:
-        _, s, Vh = svd(A.rows(jnp.arange(A.shape[0])))
-    else:
-        _, s, Vh = sketched_svd(A, rank, key, rank + 10, _POWER_STEPS)
-    return (s[:rank] > 8 * epsilon(s) * s[0]).astype(s.dtype) @ squared(Vh[:rank])
+def column_scores(
+    A: Operator, rank: int, key: Array | None, exact: bool, ridge: ArrayLike | None
+) -> Array:
+    """`leverage_scores` for one operator."""
+    if ridge is None:
+        return energy(Spectrum.of(A, rank, key, exact).significant(rank), 0)
+    return _ridge_scores(A, rank, key, exact, jnp.asarray(ridge, jnp.finfo(A.dtype).dtype))
 
 
 def _ridge_scores(A: Operator, rank: int, key: Array | None, exact: bool, ridge: Array) -> Array:
     m, n = A.shape
     if not exact:
-        coordinates = A.coordinates(row_basis(A.T, min(2 * rank + 10, m, n), key, _POWER_STEPS))
+        coordinates = A.coordinates(row_basis(A.T, min(2 * rank + 10, m, n), key, POWER_STEPS))
     elif m > n:
-        coordinates = A.coordinates(orthonormalize(A.T.rows(jnp.arange(n))).vectors)
+        coordinates = A.coordinates(orthonormalize(A.T.to_dense()).vectors)
     else:
-        coordinates = A.rows(jnp.arange(m))
+        coordinates = A.to_dense()
     projection = Projection.of(A, coordinates)
     # A ridge below the rounding error would count that error as rank.
     unit, total = A.energies.unit, jnp.maximum(A.energies.rows.sum(), 1)

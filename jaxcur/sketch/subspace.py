@@ -31,7 +31,7 @@ def row_basis(
     return lax.fori_loop(0, power_steps, power_step, basis) if power_steps else basis
 
 
-def _completed(basis: Array) -> Array:
+def completed(basis: Array) -> Array:
     """Replace rows of zeros by further orthonormal rows."""
     filler = random_uniform(None, 3, basis.shape, basis.real.dtype)
     return orthonormalize(jnp.where(energy(basis, 1)[:, None] > 0, basis, filler)).vectors
@@ -59,16 +59,16 @@ def range_finder(
 def _range_finder(
     A: Operator, key: Array | None, size: int, power_steps: int
 ) -> tuple[Array, Array]:
-    return poison(_completed(row_basis(A.T, size, key, power_steps)).T, A.status()), A.status()
+    return poison(completed(row_basis(A.T, size, key, power_steps)).T, A.status()), A.status()
 
 
 def sketched_svd(
     A: Operator, rank: int, key: Array | None, oversample: int, power_steps: int
 ) -> SVD:
     """The leading singular triplets of A's projection onto a sketched row space."""
-    right = _completed(row_basis(A, min(rank + oversample, *A.shape), key, power_steps))
+    right = completed(row_basis(A, min(rank + oversample, *A.shape), key, power_steps))
     coordinates = A.T.coordinates(right)
-    left = _completed(orthonormalize(coordinates).vectors)
+    left = completed(orthonormalize(coordinates).vectors)
     U, s, Vh = svd((coordinates @ adjoint(left)).T)
     return left.T @ U[:, :rank], s[:rank], Vh[:rank] @ right
 

@@ -1,0 +1,146 @@
+"""Interpolative decompositions: A from its own columns, its own rows, or their intersection."""
+
+from __future__ import annotations
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxcur.base.checks import as_count, as_matrix
+from jaxcur.base.numerics import full_precision
+from jaxcur.base.pytree import pytree
+from jaxcur.base.status import poison, raise_on_failure, settings_status
+from jaxcur.cores.core import ColumnFit
+from jaxcur.cores.optimal import error_by_pythagoras
+from jaxcur.decompose.result import Info
+from jaxcur.linalg.basics import energy, take
+from jaxcur.linalg.pivoting import qr_pivots
+from jaxcur.operators.dense import Dense
+from jaxcur.operators.entry import on_arrays
+from jaxcur.operators.operator import Operator
+from jaxcur.select import Selector, as_selector
+
+
+@pytree
+class Interpolative:
+    """A ~ left @ skeleton @ right, where a side that was not chosen from is None.
+
+    Attributes:
+        skeleton: exactly A[:, cols], A[rows], or A[rows][:, cols].
+        left, right: coefficients, with the identity in `left[rows]` and `right[:, cols]`.
+        rows, cols: int32 indices. Where a sampling method repeats one, the repeat gets zeros.
+        info: as for a CUR.
+    """
+
+    left: Array | None
+    skeleton: Array
+    right: Array | None
+    rows: Array | None
+    cols: Array | None
+    info: Info
+
+    __array_ufunc__ = None  # makes NumPy hand `x @ d` to __rmatmul__
+
+    @property
+    def indices(self) -> Array:
+        """`cols`, or `rows` in a decomposition by rows."""
+        return next(x for x in (self.cols, self.rows) if x is not None)
+
+    @property
+    def _factors(self) -> list[Array]:
+        return [x for x in (self.left, self.skeleton, self.right) if x is not None]
+
+    @jax.jit
+    @full_precision()
+    def to_dense(self) -> Array:
+        """The approximation, in A's shape."""
+        return functools.reduce(jnp.matmul, self._factors)
+
+    @full_precision()
+    def __matmul__(self, x: ArrayLike) -> Array:
+        x = jnp.asarray(x)
+        if x.ndim == 1:
+            return (self @ x[:, None])[..., 0]
+        return functools.reduce(lambda x, factor: factor @ x, self._factors[::-1], x)
+
+    @full_precision()
+    def __rmatmul__(self, x: ArrayLike) -> Array:
+        x = jnp.asarray(x)
+        if x.ndim == 1:
+            return (x[None] @ self)[..., 0, :]
+        return functools.reduce(jnp.matmul, self._factors, x)
+
+    def to_scipy(self) -> tuple[np.ndarray, np.ndarray]:
+        """(idx, proj), as SciPy's `interp_decomp` gives for A, or by rows A.T."""
+        P = np.asarray(self.left).T if self.right is None else np.asarray(self.right)
+        chosen = np.asarray(self.indices)
+        if P.ndim != 2:
+            raise ValueError(
+                f"to_scipy takes one matrix, but this is a batch of {chosen.shape[:-1]}."
+            )
+        first = np.sort(np.unique(chosen, return_index=True)[1])
+        others = np.setdiff1d(np.arange(P.shape[1]), chosen)
+        return np.concatenate([chosen[first], others]), P[np.ix_(first, others)]
+
+
+def interpolative(
+    A: ArrayLike,
+    rank: int,
+    key: Array | None = None,
+    *,
+    axis: int | None = 1,
+    method: str | Selector = "auto",
+) -> Interpolative:
+    """Write A in terms of `rank` of its columns (`axis=1`), its rows (0), or both (None).
+
+    The coefficients are the least-squares ones, and carry derivatives. Both sides have no more
+    error than the columns alone. `key`, `method` and batches are as in `cur`.
+
+    >>> d = interpolative(jnp.array([[1.0, 2.0], [2.0, 4.0]]), 1)
+    >>> bool(jnp.allclose(d.skeleton @ d.right, d.to_dense())), d.right[:, d.cols].tolist()
+    (True, [[1.0]])
+    """
+    A = as_matrix(A)
+    selector, key = as_selector(method, key)
+    rank = as_count(rank, "rank", min(A.shape[-2:]))
+    axis = None if axis is None else as_count(axis, "axis", 1, least=-2) % 2
+    d = _interpolative(A, key=key, selector=selector, rank=rank, axis=axis, dtype=A.dtype)
+    raise_on_failure(d.info.status)
+    return d
+
+
+@on_arrays("rank", "axis", "dtype")
+def _interpolative(
+    A: Operator, key: Array | None, selector: Selector, rank: int, axis: int | None, dtype: np.dtype
+) -> Interpolative:
+    A = A.T if axis == 0 else A
+    chosen = selector.choose_columns(A.frozen(), rank, min(selector.default_rank(rank), rank), key)
+    cols, status = (
+        chosen.indices,
+        jnp.maximum(jnp.maximum(chosen.status, A.status()), settings_status(selector)),
+    )
+    Ct = A.T.rows(cols)
+    fit = ColumnFit.of(A, Ct)
+    error, kind = error_by_pythagoras(A, energy(fit.coordinates / A.energies.unit))
+    right, error = poison((_coefficients(fit, cols, chosen.mask), error), status)
+    info = Info(error, kind.astype(jnp.int32), fit.basis.rank, status)
+    exact = Ct.astype(dtype) if jnp.issubdtype(dtype, jnp.inexact) else Ct
+    if axis == 1:
+        return Interpolative(None, exact.T, right, None, cols, info)
+    if axis == 0:
+        return Interpolative(right.T, exact, None, cols, None, info)
+    rows = qr_pivots(jax.lax.stop_gradient(Ct), rank)
+    left = _coefficients(
+        ColumnFit.of(Dense.of(Ct), take(Ct, rows, 1).T), rows, jnp.ones(rank, bool)
+    )
+    return Interpolative(left.T, take(exact, rows, 1).T, right, rows, cols, info)
+
+
+def _coefficients(fit: ColumnFit, chosen: Array, mask: Array) -> Array:
+    P = fit.basis.transform.T @ fit.coordinates
+    slots = jnp.where(mask, chosen, P.shape[1])
+    return P.at[:, slots].set(jnp.eye(len(P), dtype=P.dtype), mode="drop")

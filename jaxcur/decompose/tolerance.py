@@ -1,0 +1,190 @@
+"""The CUR of least rank that meets a tolerance.
+
+A run at some capacity orders its indices so that every prefix is a good choice. Its core then holds
+the error of each prefix, and the shortest that meets the tolerance is kept.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxcur.base.checks import as_count, as_matrix, check_non_negative
+from jaxcur.base.numerics import epsilon
+from jaxcur.base.status import ErrorKind, Status, raise_on_failure, settings_status, status_unless
+from jaxcur.cores.core import Cross, Fit
+from jaxcur.cores.factors import Factors
+from jaxcur.cores.optimal import TwoSidedFit, fit_both
+from jaxcur.decompose.cur import assemble
+from jaxcur.decompose.result import CUR
+from jaxcur.linalg.basics import adjoint, divide, energy, rarely, squared, take
+from jaxcur.linalg.norms import residual_energy
+from jaxcur.linalg.orthonormal import orthonormalize
+from jaxcur.operators.dense import Dense
+from jaxcur.operators.entry import on_arrays
+from jaxcur.select import LU, Selector, as_selector
+from jaxcur.select.guided import explain
+from jaxcur.select.selector import Choice
+
+_FIRST_CAPACITY = 32
+
+
+def cur_to_tolerance(
+    A: ArrayLike,
+    rtol: ArrayLike,
+    key: Array | None = None,
+    *,
+    max_rank: int | None = None,
+    method: str | Selector = "auto",
+) -> CUR:
+    """A CUR, of a rank that it finds, with ||A - C U R||_F <= rtol ||A||_F. That error is measured.
+
+    On concrete input the capacity grows as needed, so the cost follows the rank found. Under
+    a trace there is one run at `max_rank`, and the result is padded: `d.trim()` cuts it down.
+    `d.info.errors[k]` is the error with the first k rows and columns.
+
+    Args:
+        A: an array of shape (..., m, n). A batch is padded to its largest rank.
+        rtol: the tolerance. It may be traced.
+        key, method: as in `cur`.
+        max_rank: the most rows and columns. Static, and required under a trace.
+
+    Raises:
+        ValueError: if `max_rank` or the dtype's precision rules the tolerance out. Under a trace
+            the status is `UNREACHED` instead, and the result is the best that was found.
+
+    >>> d = cur_to_tolerance(jnp.diag(0.5 ** jnp.arange(8.0)), 0.1)
+    >>> d.C.shape, bool(d.info.rel_error <= 0.1)
+    ((8, 4), True)
+    """
+    A = as_matrix(A)
+    if rtol is None:
+        raise TypeError("rtol must be a finite real scalar of at least 0, got None.")
+    check_non_negative(rtol, "rtol")
+    selector, key = as_selector(method, key)
+    limit = min(*A.shape[-2:], A.size if max_rank is None else as_count(max_rank, "max_rank"))
+    shared = {"key": key, "rtol": rtol, "dtype": A.dtype}
+
+    # A closed-over A is concrete under jit too, but nothing computed from it is.
+    if any(isinstance(x, jax.core.Tracer) for x in (A, rtol, key, jnp.zeros(()))):
+        if max_rank is None:
+            raise TypeError("max_rank is required under jit, vmap or grad, since it sets shapes.")
+        return _at_capacity(A, selector=selector, capacity=limit, **shared)
+
+    # Quick runs scout ahead until the rank is in sight.
+    capacity = min(_FIRST_CAPACITY, limit)
+    while capacity < limit:
+        errors, status = jax.device_get(_scout(A, key=key, capacity=capacity))
+        raise_on_failure(status)
+        seen, capacity = capacity, _next_capacity(errors, float(rtol), limit)  # type: ignore[arg-type]
+        if capacity <= 2 * seen:
+            break
+    while True:
+        d = _at_capacity(A, selector=selector, capacity=capacity, **shared)
+        errors, status = jax.device_get((d.info.errors, d.info.status))
+        if not (status == Status.UNREACHED).any():
+            return d.check().trim()
+        least = errors[..., -1].max()
+        if capacity == limit or least < 8 * np.finfo(errors.dtype).eps:
+            cause = (
+                f"max_rank={limit}"
+                if limit == capacity < min(A.shape[-2:])
+                else f"{errors.dtype} rounding"
+            )
+            raise ValueError(f"rtol={rtol} cannot be met: {cause} stops the error at {least:.3g}.")
+        capacity = max(_next_capacity(errors, float(rtol), limit), _rounded(capacity + 1, limit))  # type: ignore[arg-type]
+
+
+def _rounded(rank: float, limit: int) -> int:
+    """Up to 8, 12, 16, 24, 32 and so on, so that few programs are ever compiled."""
+    step = 2 ** max(int(math.log2(max(rank, 8))) - 1, 2)
+    return min(max(math.ceil(rank / step) * step, 8), limit)
+
+
+def _next_capacity(errors: np.ndarray, rtol: float, limit: int) -> int:
+    """Where the curve meets the tolerance, or would if it kept falling as in its second half."""
+    curve = errors.reshape(-1, errors.shape[-1]).max(0).astype(float)
+    rtol, seen = max(rtol, 4 * float(np.finfo(errors.dtype).eps)), len(curve) - 1
+    if curve[-1] <= rtol:
+        return _rounded(float(np.argmax(curve <= rtol)), limit)
+    fall = max(math.log(curve[seen // 2] / curve[-1]), 1e-9)
+    halves = min(math.log(curve[-1] / rtol) / fall, 6)
+    # Midway between a geometric decay and a power law, and no more than two doublings.
+    return _rounded(seen * min(math.sqrt((1 + halves / 2) * 2**halves), 4), limit)
+
+
+@on_arrays("capacity")
+def _scout(A: Dense, key: Array | None, capacity: int) -> tuple[Array, Array]:
+    choice = LU().choose_both(A, capacity, capacity, capacity, key)
+    both = fit_both(A, Cross.of(A, choice.rows, choice.cols, None))
+    return _prefix_errors(A, both.core, _missed(A, both)), A.status()
+
+
+@on_arrays("capacity", "dtype")
+def _at_capacity(
+    A: Dense, key: Array | None, rtol: Any, selector: Selector, capacity: int, dtype: DTypeLike
+) -> CUR:
+    rank = min(selector.default_rank(capacity), capacity)
+    choice = selector.choose_both(A.frozen(), capacity, capacity, rank, key)
+    cross = Cross.of(A, choice.rows, choice.cols, choice.column_fit)
+    both, unit = fit_both(A, cross), A.energies.unit
+    Qc, Qr = both.columns.vectors, both.rows.vectors
+    col_order, to_left = _best_first((cross.Ct / unit) @ adjoint(Qc), both.core)
+    row_order, to_right = _best_first((cross.R / unit) @ adjoint(Qr), both.core.T)
+    core = to_left.conj() @ both.core @ adjoint(to_right)
+
+    missed = _missed(*lax.stop_gradient((A, both)))
+    missed += energy(lax.stop_gradient(both.core - to_left.T @ core @ to_right) / unit)
+    errors = _prefix_errors(A, lax.stop_gradient(core), missed)
+    # The margin covers the rounding of the errors, and of the user's own product.
+    meets = errors * 1.001 + 2 * epsilon(errors) * (errors > 0) <= rtol
+    found = jnp.where(meets.any(), jnp.maximum(jnp.argmax(meets), 1), capacity)
+    mask = jnp.arange(capacity) < found
+    rows, cols = (
+        jnp.where(mask, ordered, ordered[0])
+        for ordered in (take(choice.rows, row_order), take(choice.cols, col_order))
+    )
+    fit = Fit(
+        Factors((to_left @ Qc).T, core * mask * mask[:, None], to_right @ Qr),
+        rel_error=errors[found],
+        error_kind=ErrorKind.EXACT,
+        rank=jnp.minimum(found, jnp.minimum(both.columns.rank, both.rows.rank)).astype(jnp.int32),
+        status=jnp.maximum(A.status(), settings_status((rtol, selector))),
+    )
+    d = assemble(A, Choice(rows, cols, choice.status, None, mask, mask), fit, dtype)
+    status = jnp.where(
+        d.info.status == Status.OK, status_unless(meets.any(), Status.UNREACHED), d.info.status
+    )
+    return dataclasses.replace(d, info=dataclasses.replace(d.info, status=status, errors=errors))
+
+
+def _best_first(chosen: Array, core: Array) -> tuple[Array, Array]:
+    """A greedy order for the chosen vectors, given by their coordinates, and their new basis."""
+    order = explain(*lax.stop_gradient((chosen.T, core)), len(chosen))
+    return order, orthonormalize(take(chosen, order)).vectors
+
+
+def _missed(A: Dense, both: TwoSidedFit) -> Array:
+    """The squared error in A's unit: by Pythagoras, or if that cancels by one more pass."""
+    unit, total = A.energies.unit, A.energies.rows.sum()
+    core = both.core / unit
+    missed = total - energy(core)
+
+    def measured(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        core = state[1]
+        return residual_energy(A.array, 1 / unit, both.factors.left, core @ both.rows.vectors), core
+
+    return rarely(missed < 3e4 * epsilon(total) * total, measured, (missed, core))[0]
+
+
+def _prefix_errors(A: Dense, core: Array, missed: Array) -> Array:
+    """The relative error with the first 0, 1, 2, ... rows and columns."""
+    squares = squared(core / A.energies.unit)
+    shells = jnp.tril(squares).sum(1) + jnp.triu(squares, 1).sum(0)
+    tails = jnp.cumsum(jnp.append(shells, missed)[::-1])[::-1]
+    return jnp.sqrt(divide(tails, lax.stop_gradient(A.energies.rows.sum())))

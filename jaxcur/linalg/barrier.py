@@ -1,0 +1,63 @@
+"""Dual-set sparsification by barrier functions (Boutsidis, Drineas and Magdon-Ismail, 2014)."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcur.linalg.basics import adjoint, argmax, diagonal, divide, energy, inner, take
+from jaxcur.linalg.cholesky import inverse_cholesky
+
+
+def _inverse(M: Array) -> Array:
+    scale = lax.rsqrt(diagonal(M))
+    W = inverse_cholesky(M * scale * scale[:, None], 0 * scale)[0] * scale
+    return adjoint(W) @ W
+
+
+def _forms(vectors: Array, gap: Array, step: float) -> tuple[Array, Array]:
+    """The two terms of each vector's bound, for a barrier `gap` away that moves by `step`."""
+    old, new = _inverse(gap), _inverse(gap + step * jnp.eye(len(gap), dtype=gap.dtype))
+    solved = new @ vectors
+    return energy(solved, 0) / (abs(step) * jnp.vdot(old, new).real), inner(vectors, solved)
+
+
+def dual_set(
+    V: Array, second: Array, steps: int, *, prefer_new: bool = True
+) -> tuple[Array, Array]:
+    """Columns of V, which may repeat, and squared weights s, for k < steps orthonormal rows V.
+
+    With g = 1 - sqrt(k / steps), the least eigenvalue of V diag(s) V^H is at least g^2. If `second`
+    is a vector of squared norms, s @ second <= sum(second). If it is a matrix U with l orthonormal
+    rows, the largest eigenvalue of U diag(s) U^H is at most (1 + sqrt(l / steps))^2.
+    """
+    k, n = V.shape
+    g = 1 - math.sqrt(k / steps)
+    U = second if second.ndim == 2 else V[:0]
+    stride = (1 + math.sqrt(len(U) / steps)) / g
+
+    def step(state: tuple[Array, ...], _: None) -> tuple[tuple[Array, ...], tuple[Array, Array]]:
+        below, above, new = state  # each sum's distance from its barrier
+        lower = jnp.subtract(*_forms(V, below, -1))
+        upper = (
+            jnp.add(*_forms(U, above, stride))
+            if second.ndim == 2
+            else divide(g * second, second.sum())
+        )
+        # Any column with upper <= lower will do, and one always exists.
+        room = lower - upper
+        fresh = new & (room > 0.1 * room.max()) & prefer_new
+        j = argmax(jnp.where(fresh | ~fresh.any(), room, -jnp.inf))
+        weight = 2 / (take(lower, j) + take(upper, j))
+        v, u = take(V, j, 1), take(U, j, 1)
+        below += weight * jnp.outer(v, v.conj()) - jnp.eye(k, dtype=V.dtype)
+        above += stride * jnp.eye(len(U), dtype=U.dtype) - weight * jnp.outer(u, u.conj())
+        return (below, above, new.at[j].set(False)), (j, weight)
+
+    start: tuple[Array, ...] = (
+        math.sqrt(steps * k) * jnp.eye(k, dtype=V.dtype),
+        stride * math.sqrt(steps * len(U)) * jnp.eye(len(U), dtype=U.dtype),
+        jnp.ones(n, bool),
+    )
+    chosen, weights = lax.scan(step, start, length=steps)[1]
+    return chosen, weights * (g / steps)

@@ -1,0 +1,53 @@
+"""Columns of large volume, for a matrix with independent rows."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcur.linalg.basics import argmax, divide, energy, put, take
+from jaxcur.linalg.orthonormal import orthonormalize
+
+
+def _coefficients(X: Array, chosen: Array) -> Array:
+    """X[:, chosen]^-1 X."""
+    Q, W, _ = orthonormalize(take(X, chosen, 1).T)
+    return W.T @ Q.conj() @ X
+
+
+def maxvol(X: Array, chosen: Array, bound: Array | float) -> Array:
+    """Swap columns until no entry of X[:, chosen]^-1 X exceeds `bound` (Goreinov et al., 2010).
+
+    For such an X, that is also the condition of strong rank-revealing QR.
+    """
+
+    def largest(B: Array, chosen: Array) -> Array:
+        return abs(B).max(0).at[chosen].set(0)
+
+    def swap(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        B, chosen, swaps = state
+        j = argmax(largest(B, chosen))
+        column = take(B, j, 1)
+        i = argmax(abs(column))
+        B -= (column - (jnp.arange(len(B)) == i))[:, None] * (take(B, i) / take(column, i))
+        return B, put(chosen, i, j), swaps + 1
+
+    def improvable(state: tuple[Array, Array, Array]) -> Array:
+        B, chosen, swaps = state
+        return (largest(B, chosen).max() > bound) & (swaps < 100 + 10 * len(B))
+
+    return lax.while_loop(improvable, swap, (_coefficients(X, chosen), chosen, jnp.int32(0)))[1]
+
+
+def extend_volume(X: Array, chosen: Array, count: int) -> Array:
+    """Add the columns that raise det(C C^H) most, up to `count` (Mikhalev and Oseledets, 2018)."""
+    if count == len(chosen):
+        return chosen
+
+    def add(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
+        B, free = state  # B is X, whitened by the chosen columns
+        j = argmax(jnp.where(free, energy(B, 0), -1))
+        column = take(B, j, 1)
+        shrink = divide(1 - lax.rsqrt(1 + energy(column)), energy(column))
+        return (B - (shrink * column)[:, None] * (column.conj() @ B), free.at[j].set(False)), j
+
+    start = _coefficients(X, chosen), jnp.ones_like(X, bool, shape=X.shape[1]).at[chosen].set(False)
+    return jnp.concatenate([chosen, lax.scan(add, start, length=count - len(chosen))[1]])

@@ -1,0 +1,110 @@
+"""Selection that is told what to keep or avoid, what each column costs, or what to explain."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcur.base.numerics import epsilon
+from jaxcur.base.status import Status, finite_status, status_unless
+from jaxcur.linalg.basics import adjoint, divide, energy, take, unit_of
+from jaxcur.linalg.orthonormal import orthonormalize
+from jaxcur.linalg.pivoting import pivot
+from jaxcur.operators.dense import Dense
+from jaxcur.operators.operator import Operator
+from jaxcur.select.selector import Selection, Selector
+from jaxcur.sketch.subspace import row_basis
+
+
+class Guidance(NamedTuple):
+    """The options of `select_columns` of these names. The target's rows match A's."""
+
+    keep: Array | None = None
+    avoid: Array | None = None
+    costs: Array | None = None
+    target: Array | None = None
+
+
+def explain(
+    X: Array, Y: Array, count: int, costs: Array | None = None, outside: Array | None = None
+) -> Array:
+    """Forward selection: the columns of X that explain most of Y, for their cost."""
+    height, lengths = len(X), energy(X, 0)
+    rounding = (16 * epsilon(lengths)) ** 2 * lengths
+    prices = 1 if costs is None else divide(costs, costs.max()) + 1e-9
+
+    def gain(residual: Array, outside: Array) -> Array:
+        left = energy(residual[len(Y.T) :], 0) + outside
+        return divide(energy(residual[: len(Y.T)], 0) * (left > rounding), left + rounding) / prices
+
+    stacked = jnp.concatenate([adjoint(Y / unit_of(Y)) @ X, X])
+    return pivot(
+        stacked, count, gain, outside=outside, projected_rows=slice(len(stacked) - height, None)
+    )
+
+
+def choose_guided(
+    A: Operator, selector: Selector, guidance: Guidance, count: int, rank: int, key: Array | None
+) -> Selection:
+    """The kept columns, then a choice among the allowed ones for what those leave unexplained."""
+    n, nothing = A.shape[1], jnp.zeros(0, jnp.int32)
+    keep, avoid = (nothing if x is None else x.astype(jnp.int32) for x in guidance[:2])
+    named = jnp.concatenate([keep, avoid])
+    taken = jnp.zeros(n, bool).at[named].set(True, mode="drop")
+    allowed = jnp.argsort(taken)[: n - len(named)].astype(jnp.int32)
+    keep = jnp.clip(keep, 0, n - 1)
+
+    X = A.to_dense() / A.energies.unit
+    if len(keep):
+        Q = orthonormalize(take(X, keep, 1).T).vectors
+        rest = X - Q.T @ (Q.conj() @ X)
+        X = rest * (energy(rest, 0) > (16 * epsilon(X)) ** 2 * energy(X, 0))
+
+    more, (_, _, costs, target) = count - len(keep), guidance
+    if more == 0:
+        chosen = Selection._unweighted(nothing, A)
+    elif costs is None and target is None:
+        candidates = Dense.of(take(X, allowed, 1))
+        chosen = selector.choose_columns(
+            candidates, more, min(max(rank - len(keep), 1), *candidates.shape), key
+        )
+    else:
+        prices = None if costs is None else take(costs, allowed).astype(X.real.dtype)
+        chosen = Selection._unweighted(_supervised(X, allowed, target, prices, more, key), A)
+
+    statuses = [
+        A.status(),
+        chosen.status,
+        status_unless((taken.sum() == len(named)) & (named >= 0).all(), Status.BAD_GUIDANCE),
+    ]
+    if costs is not None:
+        statuses.append(
+            status_unless(((costs >= 0) & (costs < jnp.inf)).all(), Status.BAD_GUIDANCE)
+        )
+    if target is not None:
+        statuses.append(finite_status(target, trouble=Status.BAD_GUIDANCE))
+    return Selection(
+        jnp.concatenate([keep, take(allowed, chosen.indices)]),
+        jnp.pad(chosen.weights, (len(keep), 0), constant_values=1),
+        jnp.pad(chosen.mask, (len(keep), 0), constant_values=True),
+        jnp.stack(statuses).max(),
+    )
+
+
+def _supervised(
+    X: Array,
+    allowed: Array,
+    target: Array | None,
+    costs: Array | None,
+    count: int,
+    key: Array | None,
+) -> Array:
+    if target is not None:
+        X = take(X, allowed, 1).astype(jnp.result_type(X.dtype, target.dtype))
+        return explain(X, target.astype(X.dtype), count, costs)
+    # The target is all of X, the avoided columns too, which its leading subspace can stand for.
+    matrix = Dense.of(X)
+    inside = matrix.coordinates(row_basis(matrix.T, min(4 * count + 10, *X.shape), key, 1))
+    outside = jnp.maximum(energy(X, 0) * (1 - 8 * epsilon(X)) - energy(inside, 0), 0)
+    root = inside @ adjoint(orthonormalize(inside).vectors)
+    return explain(take(inside, allowed, 1), root, count, costs, take(outside, allowed))

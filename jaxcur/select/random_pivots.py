@@ -1,0 +1,128 @@
+"""Random pivoting by residual norm, in blocks (Epperly, Tropp and Webber, 2024).
+
+A block is proposed from the current norms, and thinned by rejection. What is left has exactly the
+distribution of pivots drawn one at a time, and the update is a product.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcur.base.pytree import pytree
+from jaxcur.linalg.basics import adjoint, diagonal, divide, energy, take, unit_of
+from jaxcur.linalg.cholesky import inverse_cholesky
+from jaxcur.linalg.orthonormal import orthonormalize
+from jaxcur.operators.operator import Operator
+from jaxcur.select.sampling import draw
+from jaxcur.select.selector import Selection, Selector, subkey
+from jaxcur.sketch.spectrum import Probes
+
+Thin = Callable[[Array], Array]
+
+
+def _grow(
+    key: Array | None,
+    empty: list[Array],
+    residuals: Callable[[list[Array]], Array],
+    extend: Callable[[list[Array], Array, Thin], tuple[list[Array], Array]],
+) -> Array:
+    """Pivots, one for each row of the factors, which start `empty`.
+
+    `extend(factors, proposals, thin)` gives a new row of each factor for each proposal, and the
+    mask that `thin` makes from their residuals' Gram matrix.
+    """
+    count = len(empty[0])
+    block = min(max(count // 2, 8), 128)
+
+    def add_block(
+        state: tuple[list[Array], Array, Array, Array],
+    ) -> tuple[list[Array], Array, Array, Array]:
+        factors, chosen, done, key = state
+        key, for_draw, for_thinning = jax.random.split(key, 3)
+        norms = residuals(factors)
+        floor = jnp.finfo(norms.dtype).tiny ** 0.75  # once nothing is left, any free column will do
+        norms = (
+            (jnp.nan_to_num(jnp.maximum(norms, 0), posinf=1) + floor).at[chosen].set(0, mode="drop")
+        )
+        proposals, _ = draw(for_draw, norms, block, replace=True)
+        luck = jax.random.uniform(for_thinning, (block,), norms.dtype)
+        rows, accepted = extend(factors, proposals, lambda H: _thin(H, proposals, luck))
+        slots = jnp.where(accepted, done + jnp.cumsum(accepted, dtype=jnp.int32) - 1, count)
+        factors = [X.at[slots].set(new, mode="drop") for X, new in zip(factors, rows, strict=True)]
+        return (
+            factors,
+            chosen.at[slots].set(proposals, mode="drop"),
+            done + accepted.sum(dtype=jnp.int32),
+            key,
+        )
+
+    start = empty, jnp.full(count, 2**31 - 1, jnp.int32), jnp.int32(0), subkey(key, 0)
+    return lax.while_loop(lambda state: state[2] < count, add_block, start)[1]
+
+
+def _thin(H: Array, proposals: Array, luck: Array) -> Array:
+    """Accept each proposal with the share of its residual that the earlier ones leave."""
+    thresholds = luck * diagonal(H)
+
+    def judge(state: tuple[Array, Array], j: Array) -> tuple[tuple[Array, Array], Array]:
+        H, open_ = state
+        row = take(H, j)
+        pivot = take(row, j).real
+        accept = take(open_, j) & ((j == 0) | ~(pivot < take(thresholds, j)))
+        H -= jnp.where(accept & (pivot > 0), row.conj() / pivot, 0)[:, None] * row
+        return (H, open_ & ~(accept & (proposals == take(proposals, j)))), accept
+
+    return lax.scan(judge, (H, jnp.ones(len(H), bool)), jnp.arange(len(H)))[1]
+
+
+@pytree
+class RPQR(Selector):
+    """Randomly pivoted QR: draw each column by its squared residual norm, on A itself."""
+
+    @property
+    def is_random(self) -> bool:
+        return True
+
+    def choose_columns(self, A: Operator, count: int, rank: int, key: Array | None) -> Selection:
+        probes, unit = Probes.of(A, key), A.energies.unit
+
+        def extend(factors: list[Array], proposals: Array, thin: Thin) -> tuple[list[Array], Array]:
+            def deflated(X: Array) -> Array:
+                return X - (X @ adjoint(factors[0])) @ factors[0]
+
+            E = deflated(A.T.rows(proposals) / unit)
+            E /= unit_of(E)
+            accepted = thin(E @ adjoint(E))
+            # Once more at unit length, since what is left of a spent column is mostly rounding.
+            Q = deflated(orthonormalize(E * accepted[:, None]).vectors)
+            Q = orthonormalize(Q * (energy(Q, 1) > 1e-3)[:, None]).vectors
+            return [Q, A.coordinates(Q) / unit], accepted
+
+        empty = [jnp.zeros((count, size), A.dtype) for size in A.shape]
+        chosen = _grow(key, empty, lambda factors: probes.distances(A, *factors), extend)
+        return Selection._unweighted(chosen, A)
+
+
+def whitened_rows(rows: Array, gram: Array, floor: Array) -> Array:
+    """F with F^H F = rows^H gram^+ rows, less the rows whose pivot is below `floor` or lost."""
+    size = diagonal(gram)
+    scale = lax.stop_gradient(divide(size > floor, jnp.sqrt(abs(size))))
+    W, resolved = inverse_cholesky(gram * scale * scale[:, None], floor * scale**2, 1)
+    return (W * scale * resolved[:, None]) @ rows
+
+
+def cholesky_pivots(K: Operator, own: Array, unit: Array, count: int, key: Array | None) -> Array:
+    """Randomly pivoted Cholesky on K / unit, whose diagonal is `own`."""
+
+    def extend(factors: list[Array], proposals: Array, thin: Thin) -> tuple[list[Array], Array]:
+        [F] = factors
+        rows = K.rows(proposals) / unit - adjoint(take(F, proposals, 1)) @ F
+        H = take(rows, proposals, 1)
+        accepted = thin(H)
+        floor = 4 * jnp.finfo(own.dtype).eps * take(own, proposals)
+        return [whitened_rows(rows, H * accepted * accepted[:, None], floor)], accepted
+
+    empty = [jnp.zeros((count, len(own)), K.dtype)]
+    return _grow(key, empty, lambda factors: own - energy(factors[0], 0), extend)

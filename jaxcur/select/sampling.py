@@ -1,0 +1,132 @@
+"""Drawing columns at random, with weights for which the sample's C C^H has the mean A A^H."""
+
+import abc
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcur.base.checks import check_non_negative
+from jaxcur.base.pytree import pytree, static
+from jaxcur.base.status import Status, status_unless
+from jaxcur.cores import Core, LinearTime, Optimal
+from jaxcur.linalg.basics import divide
+from jaxcur.operators.operator import Operator
+from jaxcur.select.selector import Selection, Selector, subkey
+from jaxcur.sketch.leverage import column_scores
+
+
+def probabilities(scores: Array) -> Array:
+    """Scores scaled to sum to 1, or equal ones if there is nothing to go by."""
+    return jnp.where(scores.sum() > 0, divide(scores, scores.sum()), 1 / len(scores))
+
+
+def draw(key: Array, scores: Array, count: int, *, replace: bool) -> tuple[Array, Array]:
+    """Indices drawn in proportion to `scores`, and the squared weights that undo the bias.
+
+    Without replacement, items of score zero come last, with weight zero.
+    """
+    p = probabilities(scores)
+    if replace:
+        drawn = jax.random.choice(key, len(p), (count,), p=p).astype(jnp.int32)
+        return drawn, divide(1, count * p[drawn])
+    # A race of exponential clocks. Given the first loser's time, each winner won independently.
+    speeds = p / jnp.maximum(jax.random.exponential(key, p.shape, p.dtype), 1e-10)
+    speeds, drawn = lax.top_k(jnp.append(speeds, 0), count + 1)
+    chance = -jnp.expm1(-p[drawn[:count]] / speeds[count])
+    return drawn[:count], jnp.where(speeds[:count] > 0, 1 / chance, 0)
+
+
+@pytree
+class Sampling(Selector):
+    """A draw in proportion to some scores.
+
+    Attributes:
+        replace: draw independently. An index drawn d times stays once, at sqrt(d) times the weight.
+    """
+
+    replace: bool = static(default=False)
+
+    @property
+    def is_random(self) -> bool:
+        return True
+
+    @abc.abstractmethod
+    def scores(self, A: Operator, rank: int, key: Array | None) -> Array:
+        """What each column's probability is proportional to."""
+
+    def choose_columns(self, A: Operator, count: int, rank: int, key: Array | None) -> Selection:
+        scores = self.scores(A, rank, key)
+        return Selection._merged(*draw(subkey(key, 0), scores, count, replace=self.replace), A)
+
+
+@pytree
+class Uniform(Sampling):
+    """Every column is equally likely."""
+
+    def scores(self, A: Operator, rank: int, key: Array | None) -> Array:
+        return jnp.ones(A.shape[1], jnp.finfo(A.dtype).dtype)
+
+    def choose_columns(self, A: Operator, count: int, rank: int, key: Array | None) -> Selection:
+        drawn, squares = draw(
+            subkey(key, 0), self.scores(A, rank, key), count, replace=self.replace
+        )
+        return Selection._merged(drawn, jnp.full_like(squares, A.shape[1] / count), A)
+
+
+@pytree
+class Norm(Sampling):
+    """By squared norm. With `replace`, Drineas, Kannan and Mahoney's (2006), core included."""
+
+    @property
+    def default_core(self) -> Core:
+        return LinearTime() if self.replace else Optimal()
+
+    def scores(self, A: Operator, rank: int, key: Array | None) -> Array:
+        return A.energies.columns
+
+
+@pytree
+class Leverage(Sampling):
+    """By leverage score (Mahoney and Drineas, 2009).
+
+    Attributes:
+        exact, ridge: as in `leverage_scores`.
+        expected: keep each column independently, as the paper does, with `expected` times its
+            probability. The count is then a capacity, and a draw that exceeds it is an error.
+    """
+
+    exact: bool = static(default=False)
+    ridge: Array | float | None = None
+    expected: float | None = static(default=None)
+
+    def __post_init__(self) -> None:
+        check_non_negative(self.ridge, "ridge")
+        check_non_negative(self.expected, "expected")
+
+    def default_count(self, rank: int) -> int:
+        return math.ceil(self.expected + 6 * self.expected**0.5 + 6) if self.expected else rank
+
+    def default_rank(self, count: int) -> int:
+        return math.ceil(self.expected or count)
+
+    def scores(self, A: Operator, rank: int, key: Array | None) -> Array:
+        return column_scores(A, rank, key, self.exact, self.ridge)
+
+    def choose_columns(self, A: Operator, count: int, rank: int, key: Array | None) -> Selection:
+        if not self.expected:
+            return super().choose_columns(A, count, rank, key)
+        chance = jnp.minimum(self.expected * probabilities(self.scores(A, rank, key)), 1)
+        margin = divide(chance, 1 - jax.random.uniform(subkey(key, 0), chance.shape, chance.dtype))
+        margins, drawn = lax.top_k(margin, count)
+        kept = (margins >= 1).at[0].set(True)  # a draw of nothing would leave no CUR
+        selection = Selection._merged(drawn, divide(kept, chance[drawn]), A)
+        return within_capacity(selection, (margin >= 1).sum() <= count)
+
+
+def within_capacity(selection: Selection, fits: Array) -> Selection:
+    """With the status of a method whose own rule wanted more indices than there was room for."""
+    overflow = status_unless(fits | (selection.status != Status.OK), Status.OVER_CAPACITY)
+    status = jnp.maximum(selection.status, overflow)
+    return Selection(selection.indices, selection.weights, selection.mask, status)

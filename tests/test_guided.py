@@ -1,0 +1,78 @@
+"""Selection that keeps, avoids, weighs costs or explains a target."""
+
+import jax
+import numpy as np
+import pytest
+from reference import assert_distinct, column_error, decaying, double, gaussian, key_for, low_rank
+
+import jaxcur
+
+A = decaying(20, 30)
+
+
+def miss(X, Y, cols):
+    C = double(X)[:, list(cols)]
+    return np.linalg.norm(Y - C @ np.linalg.lstsq(C, Y)[0]) ** 2
+
+
+def forward_selection(X, Y, count, costs, chosen=(), avoid=()):
+    chosen = list(chosen)
+    while len(chosen) < count:
+        before, free = miss(X, Y, chosen), set(range(X.shape[1])) - {*chosen, *avoid}
+        chosen.append(max(free, key=lambda j: (before - miss(X, Y, [*chosen, j])) / costs[j]))
+    return chosen
+
+
+@pytest.mark.parametrize("method", ["auto", "fast", "qdeim", "uniform", "bss"])
+def test_keep_and_avoid(method):
+    for B in (A, low_rank(20, 30, 2), 0 * A):
+        chosen = jaxcur.select_columns(
+            B, 8, key_for(method), method=method, keep=[7, 3], avoid=np.arange(10, 20)
+        )
+        J = np.asarray(chosen.indices)[np.asarray(chosen.mask)]
+        assert_distinct(J, 30)
+        assert J[:2].tolist() == [7, 3]
+        assert not set(J) & set(range(10, 20))
+
+
+def test_what_is_kept_is_not_chosen_again():
+    B = np.tile(gaussian(20, 8) * np.float32([100] * 2 + [1] * 6), 4)[:, :30]
+    assert column_error(B, jaxcur.select_columns(B, 8, keep=[0, 1]).indices) < 1e-6
+
+
+def test_a_target_and_costs_give_forward_selection():
+    X, Y = decaying(20, 30, dtype=np.complex64), gaussian(20, 2, dtype=np.complex64)
+    costs = np.exp(gaussian(30))
+    options = {"keep": [4], "avoid": [0, 1], "costs": costs}
+    expected = forward_selection(X, Y, 6, costs, [4], [0, 1])
+    assert jaxcur.select_columns(X, 6, target=Y, **options).indices.tolist() == expected
+    assert jaxcur.select_rows(X.T, 6, target=Y.T, **options).indices.tolist() == expected
+    expected = forward_selection(X, X, 6, costs, [4], [0, 1])
+    assert jaxcur.select_columns(X, 6, **options).indices.tolist() == expected
+
+
+def test_a_batch_of_vector_targets():
+    X = gaussian(2, 20, 30)
+    y = np.stack([X[0, :, 5] - X[0, :, 9], 1e20 * X[1, :, [2, 8]].sum(0)])
+    chosen = jax.jit(lambda X, y: jaxcur.select_columns(X, 2, target=y))(X, y)
+    assert np.sort(chosen.indices).tolist() == [[5, 9], [2, 8]]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"keep": [1, 2, 3]}, "count must be an integer from 3"),
+        ({"avoid": np.arange(29)}, "count must be an integer from 1 to 1"),
+        ({"keep": [1], "avoid": [1]}, "keep and avoid must hold distinct indices"),
+        ({"keep": [30], "avoid": [1]}, "in range"),
+        ({"keep": [-1], "avoid": [1]}, "in range"),
+        ({"costs": -np.ones(30)}, "costs must be finite and at least 0"),
+        ({"costs": np.ones(20)}, "costs must be real with shape"),
+        ({"target": np.ones(30)}, "target, of shape"),
+        ({"target": np.full(20, np.nan)}, "target must be finite"),
+        ({"target": np.ones(20), "method": "deim"}, "need a greedy method"),
+    ],
+)
+def test_bad_guidance_is_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        jaxcur.select_columns(A, 2, **options)
