@@ -29,12 +29,10 @@ def _lu_pivots(X):
 
 def _from_interpolation(A, rows, order, T):
     """U = X R+, for the column ID A ~ C X with X = [I T] in the given order."""
-    k = len(rows)
-    X = np.empty((k, A.shape[1]), A.dtype)
-    X[:, order[:k]], X[:, order[k:]] = np.eye(k), T
+    C, X = _columns_alone(A, len(rows), order, T)
     R = A[rows]
     Q, upper = sla.qr(R.T, mode="economic", check_finite=False)  # quicker than pinv(R)
-    return A[:, order[:k]], sla.solve_triangular(upper, (X @ Q).T, check_finite=False).T, R
+    return C, sla.solve_triangular(upper, (X @ Q).T, check_finite=False).T, R
 
 
 def librla_cur(A, k):
@@ -71,6 +69,37 @@ def numpy_lu_cur(A, k):
     return _with_optimal_core(A, _lu_pivots(A[:, cols]), cols)
 
 
+def pymor_cur(A, k):
+    from pymor.algorithms.ei import deim
+    from pymor.core.logger import set_log_levels
+    from pymor.vectorarrays.numpy import NumpyVectorSpace
+
+    set_log_levels({"pymor": "ERROR"})
+    rows, cols = (deim(NumpyVectorSpace.from_numpy(X), modes=k)[0] for X in (A, A.T))
+    return _with_optimal_core(A, rows, cols)
+
+
+def teneva_cur(A, k):
+    import teneva
+
+    U, _, Vh = randomized_svd(A, k, random_state=0)
+    return _with_optimal_core(A, teneva.maxvol(U)[0], teneva.maxvol(Vh.T)[0])
+
+
+def skmatter_leverage_cur(A, k):
+    cols, rows = (
+        side.CUR(n_to_select=k, k=k, recompute_every=0).fit(A).selected_idx_
+        for side in (feature_selection, sample_selection)
+    )
+    return _with_optimal_core(A, rows, cols)
+
+
+def _columns_alone(A, k, order, T):
+    X = np.empty((k, A.shape[1]), A.dtype)
+    X[:, order[:k]], X[:, order[k:]] = np.eye(k), T
+    return A[:, order[:k]], X
+
+
 def sklearn_svd(A, k):
     U, s, Vh = randomized_svd(A, k, random_state=0)
     return U, np.diag(s), Vh
@@ -84,4 +113,15 @@ PEERS = {
     "skmatter": skmatter_cur,
     "NumPy sketch + LU": numpy_lu_cur,
     "randomized_svd (no CUR)": sklearn_svd,
+}
+COUNTERPARTS = {
+    "pyMOR deim": pymor_cur,
+    "teneva maxvol": teneva_cur,
+    "skmatter, scored once": skmatter_leverage_cur,
+    "librla id_sketch": lambda A, k: _columns_alone(
+        A, k, *librla.id_sketch(A, k, rng=np.random.default_rng(0))[1:]
+    ),
+    "SciPy's ID": lambda A, k: _columns_alone(
+        A, k, *interp_decomp(A.astype(float), k, rng=np.random.default_rng(0))
+    ),
 }

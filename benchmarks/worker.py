@@ -16,12 +16,17 @@ def jaxcur_call(name, A, k):
 
     interface, preset = name.split()
     options = {"method": "fast", "core": "skeleton"} if preset == "skeleton" else {"method": preset}
+    key = jax.random.key(0) if jaxcur.select.METHODS[options["method"]].is_random else None
     A = jax.block_until_ready(jax.device_put(A))
     thin = jax.numpy.ones((*A.shape[:-2], A.shape[-1], k), A.dtype)
 
     def decompose(A):
-        return jaxcur.cur(A, k, **options)
+        return jaxcur.cur(A, k, key, **options)
 
+    if interface == "tolerance":  # the one that leads to rank k
+        rtol = float(decompose(A).info.rel_error)
+    if interface == "nystrom":
+        A = jax.block_until_ready(A @ A.T)
     product_and_norm = jax.jit(lambda A, X: (A @ X, (A * A).sum()))
     function = {
         "cur": decompose,
@@ -29,15 +34,18 @@ def jaxcur_call(name, A, k):
         "vmap": jax.jit(jax.vmap(decompose)),
         "U": jax.jit(lambda A: (d := decompose(A), d.U)),
         "grad": jax.jit(jax.value_and_grad(lambda A: jaxcur.cur_loss(A, k, **options))),
+        "columns": lambda A: jaxcur.interpolative(A, k, key, **options),
+        "tolerance": lambda A: jaxcur.cur_to_tolerance(A, rtol),
+        "nystrom": lambda A: jaxcur.nystrom(A, k),
         "floor": lambda A: product_and_norm(A, thin),
     }[interface]
     return lambda: jax.block_until_ready(function(A))
 
 
 def peer_call(name, A, k):
-    from peers import PEERS
+    from peers import COUNTERPARTS, PEERS
 
-    return lambda: [PEERS[name](one, k) for one in A.reshape(-1, *A.shape[-2:])]
+    return lambda: [(PEERS | COUNTERPARTS)[name](one, k) for one in A.reshape(-1, *A.shape[-2:])]
 
 
 def seconds(call):

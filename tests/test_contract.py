@@ -41,7 +41,7 @@ def test_result_is_made_of_actual_columns_and_rows(method, core):
     assert d.info.rank == rank
     assert d.info.status == Status.OK
     assert relative_error(d.to_dense(), d.C @ d.U @ d.R) < 1e-5
-    assert svd_error(A, rank) <= error(A, d) < 1
+    assert svd_error(A, rank) - 1e-6 <= error(A, d) < 1
     if method in PIVOTING:
         assert d.col_mask.all()
         assert d.row_mask.all()

@@ -13,6 +13,9 @@ FUNCTIONS = {
     "sketched": lambda A: jaxcur.cur(A, 20, method="fast", core="sketched"),
     "auto loss": lambda A: jaxcur.cur_loss(A, 20),
     "best": lambda A: jaxcur.cur(A, 20, method="best"),
+    "norm": lambda A: jaxcur.cur(A, 20, jax.random.key(0), method="norm"),
+    "rpqr": lambda A: jaxcur.cur(A, 20, jax.random.key(0), method="rpqr"),
+    "two_stage": lambda A: jaxcur.cur(A, 20, jax.random.key(0), method="two_stage"),
     "select_rows": lambda A: jaxcur.select_rows(A, 20),
 }
 

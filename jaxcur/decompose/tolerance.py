@@ -25,13 +25,11 @@ from jaxcur.decompose.result import CUR
 from jaxcur.linalg.basics import adjoint, divide, energy, rarely, squared, take
 from jaxcur.linalg.norms import residual_energy
 from jaxcur.linalg.orthonormal import orthonormalize
+from jaxcur.linalg.regression import removal_order
 from jaxcur.operators.dense import Dense
 from jaxcur.operators.entry import on_arrays
 from jaxcur.select import LU, Selector, as_selector
-from jaxcur.select.guided import explain
 from jaxcur.select.selector import Choice
-
-_FIRST_CAPACITY = 32
 
 
 def cur_to_tolerance(
@@ -77,12 +75,12 @@ def cur_to_tolerance(
         return _at_capacity(A, selector=selector, capacity=limit, **shared)
 
     # Quick runs scout ahead until the rank is in sight.
-    capacity = min(_FIRST_CAPACITY, limit)
+    capacity = min(16 if A.size < 2**21 else 32, limit)  # about what it costs to read A
     while capacity < limit:
         errors, status = jax.device_get(_scout(A, key=key, capacity=capacity))
         raise_on_failure(status)
         seen, capacity = capacity, _next_capacity(errors, float(rtol), limit)  # type: ignore[arg-type]
-        if capacity <= 2 * seen:
+        if capacity <= 3 * seen:
             break
     while True:
         d = _at_capacity(A, selector=selector, capacity=capacity, **shared)
@@ -97,12 +95,12 @@ def cur_to_tolerance(
                 else f"{errors.dtype} rounding"
             )
             raise ValueError(f"rtol={rtol} cannot be met: {cause} stops the error at {least:.3g}.")
-        capacity = max(_next_capacity(errors, float(rtol), limit), _rounded(capacity + 1, limit))  # type: ignore[arg-type]
+        capacity = max(_next_capacity(errors, float(rtol), limit), _rounded(1.2 * capacity, limit))  # type: ignore[arg-type]
 
 
 def _rounded(rank: float, limit: int) -> int:
-    """Up to 8, 12, 16, 24, 32 and so on, so that few programs are ever compiled."""
-    step = 2 ** max(int(math.log2(max(rank, 8))) - 1, 2)
+    """Up to 8, 12, ..., 32, 40, ..., 64, 80 and so on, so that few programs are ever compiled."""
+    step = 2 ** max(int(math.log2(max(rank, 8))) - 2, 2)
     return min(max(math.ceil(rank / step) * step, 8), limit)
 
 
@@ -164,8 +162,8 @@ def _at_capacity(
 
 
 def _best_first(chosen: Array, core: Array) -> tuple[Array, Array]:
-    """A greedy order for the chosen vectors, given by their coordinates, and their new basis."""
-    order = explain(*lax.stop_gradient((chosen.T, core)), len(chosen))
+    """An order for the chosen vectors, given by their coordinates, and the basis in that order."""
+    order = removal_order(*lax.stop_gradient((chosen.T, core)))[::-1]
     return order, orthonormalize(take(chosen, order)).vectors
 
 

@@ -44,7 +44,9 @@ def energies(A: Array) -> Energies:
         scale != 1, lambda old: (energy_in_place(A * old[1], 1), old[1] * 2), (rows, scale)
     )
     unit = jnp.where(rows.max() > 0, unit_of(unit_of(jnp.sqrt(rows.max())) / scale), 1)
-    return Energies(unit, rows / (unit * scale) ** 2, energy_in_place(A * (1 / unit), 0))
+    # Without the barrier, a sum of these would read the squares too, so XLA would store them.
+    columns = lax.optimization_barrier(energy_in_place(A * (1 / unit), 0))
+    return Energies(unit, rows / (unit * scale) ** 2, columns)
 
 
 @energies.defjvp

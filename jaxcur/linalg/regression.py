@@ -1,13 +1,62 @@
-"""Backward elimination for least squares, from an inverse Gram matrix."""
+"""Stepwise regression: which columns of X explain a target."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcur.linalg.basics import argmax, diagonal, energy, even_blocks, put, take
+from jaxcur.base.numerics import epsilon
+from jaxcur.linalg.basics import (
+    adjoint,
+    argmax,
+    diagonal,
+    divide,
+    energy,
+    even_blocks,
+    put,
+    take,
+    unit_of,
+)
+from jaxcur.linalg.orthonormal import orthonormalize
+from jaxcur.linalg.pivoting import pivot
 
 _PANEL = 96
+
+
+def _overlaps_above(X: Array, Y: Array) -> Array:
+    """[Y^H X; X]. As `pivot` eliminates in X's rows, the others stay the overlaps with Y."""
+    return jnp.concatenate([adjoint(Y / unit_of(Y)) @ X, X])
+
+
+def forward_selection(
+    X: Array, Y: Array, count: int, costs: Array | None = None, outside: Array | None = None
+) -> Array:
+    """Add, one by one, the column of X that explains most of Y for its cost."""
+    t, lengths = Y.shape[1], energy(X, 0)
+    rounding = (16 * epsilon(lengths)) ** 2 * lengths
+    prices = 1 if costs is None else divide(costs, costs.max()) + 1e-9
+
+    def gain(residual: Array, outside: Array) -> Array:
+        left = energy(residual[t:], 0) + outside
+        return divide(energy(residual[:t], 0) * (left > rounding), left + rounding) / prices
+
+    return pivot(_overlaps_above(X, Y), count, gain, outside=outside, projected_rows=slice(t, None))
+
+
+def removal_order(X: Array, Y: Array) -> Array:
+    """Remove, one by one, the column of a small X that a refit of Y misses least.
+
+    What only one column explains lies along its dual vector. Working on those, and not on their
+    Gram matrix as `backward_elimination` does, is slower but keeps all the digits.
+    """
+    t, (Q, W, _) = Y.shape[1], orthonormalize(X.T)
+    duals = Q.T @ W.conj()
+    duals = divide(duals, jnp.sqrt(energy(duals, 0)))
+
+    def harmlessness(residual: Array, _: Array) -> Array:
+        return (energy(residual[t:], 0) + 1e-18) / (energy(residual[:t], 0) + 1e-36)
+
+    return pivot(_overlaps_above(duals, Y), len(W), harmlessness, projected_rows=slice(t, None))
 
 
 class _Panel(NamedTuple):

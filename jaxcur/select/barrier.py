@@ -9,7 +9,7 @@ from jaxcur.base.checks import as_choice, as_count
 from jaxcur.base.pytree import pytree, static
 from jaxcur.cores import Core, RankK, Sketched
 from jaxcur.linalg.barrier import dual_set
-from jaxcur.linalg.basics import argmax, energy, take
+from jaxcur.linalg.basics import argmax, energy, inner, take
 from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.linalg.svd import svd
 from jaxcur.operators.operator import Operator
@@ -137,8 +137,11 @@ class OptimalCUR(Selector):
             mixed = Probes.of(A, key).mixed
             tails = energy(mixed - (mixed @ Z.conj().T) @ Z, 0)
         else:
+            # ||A - A Z^H Z||^2 by columns, expanded so that no m x n residual is formed.
             left = A.T.coordinates(Z) / A.energies.unit
-            tails = energy(A.to_dense() / A.energies.unit - left.T @ Z, 0)
+            cross = A.coordinates(left) / A.energies.unit
+            overlap = inner(Z, 2 * cross - (left.conj() @ left.T) @ Z)
+            tails = jnp.maximum(A.energies.columns - overlap, 0)
 
         size = math.ceil(16 * k * math.log(20 * k))
         if self.is_random and count < size < n:

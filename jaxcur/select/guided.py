@@ -7,9 +7,9 @@ from jax import Array
 
 from jaxcur.base.numerics import epsilon
 from jaxcur.base.status import Status, finite_status, status_unless
-from jaxcur.linalg.basics import adjoint, divide, energy, take, unit_of
+from jaxcur.linalg.basics import adjoint, energy, take
 from jaxcur.linalg.orthonormal import orthonormalize
-from jaxcur.linalg.pivoting import pivot
+from jaxcur.linalg.regression import forward_selection
 from jaxcur.operators.dense import Dense
 from jaxcur.operators.operator import Operator
 from jaxcur.select.selector import Selection, Selector
@@ -23,24 +23,6 @@ class Guidance(NamedTuple):
     avoid: Array | None = None
     costs: Array | None = None
     target: Array | None = None
-
-
-def explain(
-    X: Array, Y: Array, count: int, costs: Array | None = None, outside: Array | None = None
-) -> Array:
-    """Forward selection: the columns of X that explain most of Y, for their cost."""
-    height, lengths = len(X), energy(X, 0)
-    rounding = (16 * epsilon(lengths)) ** 2 * lengths
-    prices = 1 if costs is None else divide(costs, costs.max()) + 1e-9
-
-    def gain(residual: Array, outside: Array) -> Array:
-        left = energy(residual[len(Y.T) :], 0) + outside
-        return divide(energy(residual[: len(Y.T)], 0) * (left > rounding), left + rounding) / prices
-
-    stacked = jnp.concatenate([adjoint(Y / unit_of(Y)) @ X, X])
-    return pivot(
-        stacked, count, gain, outside=outside, projected_rows=slice(len(stacked) - height, None)
-    )
 
 
 def choose_guided(
@@ -101,10 +83,10 @@ def _supervised(
 ) -> Array:
     if target is not None:
         X = take(X, allowed, 1).astype(jnp.result_type(X.dtype, target.dtype))
-        return explain(X, target.astype(X.dtype), count, costs)
+        return forward_selection(X, target.astype(X.dtype), count, costs)
     # The target is all of X, the avoided columns too, which its leading subspace can stand for.
     matrix = Dense.of(X)
     inside = matrix.coordinates(row_basis(matrix.T, min(4 * count + 10, *X.shape), key, 1))
     outside = jnp.maximum(energy(X, 0) * (1 - 8 * epsilon(X)) - energy(inside, 0), 0)
     root = inside @ adjoint(orthonormalize(inside).vectors)
-    return explain(take(inside, allowed, 1), root, count, costs, take(outside, allowed))
+    return forward_selection(take(inside, allowed, 1), root, count, costs, take(outside, allowed))

@@ -13,8 +13,9 @@ from jaxcur.base.status import Status, status_unless
 from jaxcur.cores import Core, LinearTime, Optimal
 from jaxcur.linalg.basics import divide
 from jaxcur.operators.operator import Operator
-from jaxcur.select.selector import Selection, Selector, subkey
+from jaxcur.select.selector import Choice, Selection, Selector, subkey
 from jaxcur.sketch.leverage import column_scores
+from jaxcur.sketch.spectrum import Spectrum
 
 
 def probabilities(scores: Array) -> Array:
@@ -56,9 +57,11 @@ class Sampling(Selector):
     def scores(self, A: Operator, rank: int, key: Array | None) -> Array:
         """What each column's probability is proportional to."""
 
+    def sample(self, A: Operator, scores: Array, count: int, key: Array) -> Selection:
+        return Selection._merged(*draw(key, scores, count, replace=self.replace), A)
+
     def choose_columns(self, A: Operator, count: int, rank: int, key: Array | None) -> Selection:
-        scores = self.scores(A, rank, key)
-        return Selection._merged(*draw(subkey(key, 0), scores, count, replace=self.replace), A)
+        return self.sample(A, self.scores(A, rank, key), count, subkey(key, 0))
 
 
 @pytree
@@ -68,10 +71,8 @@ class Uniform(Sampling):
     def scores(self, A: Operator, rank: int, key: Array | None) -> Array:
         return jnp.ones(A.shape[1], jnp.finfo(A.dtype).dtype)
 
-    def choose_columns(self, A: Operator, count: int, rank: int, key: Array | None) -> Selection:
-        drawn, squares = draw(
-            subkey(key, 0), self.scores(A, rank, key), count, replace=self.replace
-        )
+    def sample(self, A: Operator, scores: Array, count: int, key: Array) -> Selection:
+        drawn, squares = draw(key, scores, count, replace=self.replace)
         return Selection._merged(drawn, jnp.full_like(squares, A.shape[1] / count), A)
 
 
@@ -114,11 +115,22 @@ class Leverage(Sampling):
     def scores(self, A: Operator, rank: int, key: Array | None) -> Array:
         return column_scores(A, rank, key, self.exact, self.ridge)
 
-    def choose_columns(self, A: Operator, count: int, rank: int, key: Array | None) -> Selection:
+    def choose_both(
+        self, A: Operator, n_rows: int, n_cols: int, rank: int, key: Array | None
+    ) -> Choice:
+        if self.ridge is not None:
+            return super().choose_both(A, n_rows, n_cols, rank, key)
+        spectrum = Spectrum.of(A, rank, key, self.exact)  # one SVD serves both sides
+        return Choice.of(
+            self.sample(A.T, spectrum.T.leverage(rank), n_rows, subkey(key, 1)),
+            self.sample(A, spectrum.leverage(rank), n_cols, subkey(key, 0)),
+        )
+
+    def sample(self, A: Operator, scores: Array, count: int, key: Array) -> Selection:
         if not self.expected:
-            return super().choose_columns(A, count, rank, key)
-        chance = jnp.minimum(self.expected * probabilities(self.scores(A, rank, key)), 1)
-        margin = divide(chance, 1 - jax.random.uniform(subkey(key, 0), chance.shape, chance.dtype))
+            return super().sample(A, scores, count, key)
+        chance = jnp.minimum(self.expected * probabilities(scores), 1)
+        margin = divide(chance, 1 - jax.random.uniform(key, chance.shape, chance.dtype))
         margins, drawn = lax.top_k(margin, count)
         kept = (margins >= 1).at[0].set(True)  # a draw of nothing would leave no CUR
         selection = Selection._merged(drawn, divide(kept, chance[drawn]), A)

@@ -24,7 +24,7 @@ class SpectralSelector(Selector):
     """One SVD serves both sides.
 
     Attributes:
-        exact: take the SVD of A itself, not of a sketch with two power steps.
+        exact: take the SVD of A itself, not of a sketch with one power step.
     """
 
     exact: bool = static(default=False)
@@ -166,7 +166,7 @@ class TopLeverage(SpectralSelector):
     def pick(
         self, A: Operator, spectrum: Spectrum, count: int, k: int, key: Array | None
     ) -> Selection:
-        scores = energy(spectrum.significant(k), 0)
+        scores = spectrum.leverage(k)
         top, chosen = lax.top_k(scores, count)
         if self.epsilon is None:
             return Selection._unweighted(chosen, A)

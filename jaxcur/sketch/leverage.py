@@ -12,8 +12,10 @@ from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.operators.entry import on_arrays
 from jaxcur.operators.operator import Operator
 from jaxcur.sketch.projection import Projection
-from jaxcur.sketch.spectrum import POWER_STEPS, Spectrum
+from jaxcur.sketch.spectrum import Spectrum
 from jaxcur.sketch.subspace import row_basis
+
+_POWER_STEPS = 2
 
 
 def leverage_scores(
@@ -71,14 +73,14 @@ def column_scores(
 ) -> Array:
     """`leverage_scores` for one operator."""
     if ridge is None:
-        return energy(Spectrum.of(A, rank, key, exact).significant(rank), 0)
+        return Spectrum.of(A, rank, key, exact, _POWER_STEPS).leverage(rank)
     return _ridge_scores(A, rank, key, exact, jnp.asarray(ridge, jnp.finfo(A.dtype).dtype))
 
 
 def _ridge_scores(A: Operator, rank: int, key: Array | None, exact: bool, ridge: Array) -> Array:
     m, n = A.shape
     if not exact:
-        coordinates = A.coordinates(row_basis(A.T, min(2 * rank + 10, m, n), key, POWER_STEPS))
+        coordinates = A.coordinates(row_basis(A.T, min(2 * rank + 10, m, n), key, _POWER_STEPS))
     elif m > n:
         coordinates = A.coordinates(orthonormalize(A.T.to_dense()).vectors)
     else:

@@ -14,7 +14,6 @@ from jaxcur.linalg.svd import svd
 from jaxcur.operators.operator import Operator
 from jaxcur.sketch.subspace import sketched_svd
 
-POWER_STEPS = 2
 _PROBES = 16
 
 
@@ -26,23 +25,25 @@ class Spectrum(NamedTuple):
     right: Array
 
     @classmethod
-    def of(cls, A: Operator, rank: int, key: Array | None, exact: bool) -> Spectrum:
+    def of(
+        cls, A: Operator, rank: int, key: Array | None, exact: bool, power_steps: int = 1
+    ) -> Spectrum:
         """At least `rank` triplets: of a sketch, unless A is hardly larger than that would be."""
         width = 2 * rank + 10
         if exact or min(A.shape) <= 2 * width:
             U, s, Vh = svd(A.to_dense())
         else:
-            U, s, Vh = sketched_svd(A, width, key, 0, POWER_STEPS)
+            U, s, Vh = sketched_svd(A, width, key, 0, power_steps)
         return cls(U.T, s / A.energies.unit, Vh)
 
     @property
     def T(self) -> Spectrum:
         return Spectrum(self.right, self.values, self.left)
 
-    def significant(self, rank: int) -> Array:
-        """The leading right vectors, with zeros for those that belong to rounding error."""
+    def leverage(self, rank: int) -> Array:
+        """Each column's squared norm in the leading right vectors, less those of rounding error."""
         values = self.values[:rank]
-        return self.right[:rank] * (values > 8 * epsilon(values) * values[0])[:, None]
+        return energy(self.right[:rank] * (values > 8 * epsilon(values) * values[0])[:, None], 0)
 
     def tails(self, A: Operator, rank: int) -> Array:
         """Each column's squared norm in A - A_rank."""
