@@ -61,21 +61,21 @@ def mean_error(measure, contestant):
 def draw(times, errors, path):
     import matplotlib.pyplot as plt
 
-    _, ax = plt.subplots(figsize=(8, 5), layout="constrained")
-    for i, name in enumerate(sorted(times, key=errors.get)):
-        point = 1e3 * times[name], errors[name]
-        preset, more = name in ("fast", "auto", "best"), name in ("bss", "optimal_cur")
-        ax.scatter(*point, color="C1" if preset else "C0", marker="s" if more else "o")
-        ax.annotate(
-            name,
-            point,
-            (6 * (-1) ** i, -3),
-            textcoords="offset points",
-            ha=["left", "right"][i % 2],
-        )
-    ax.set(xscale="log", xlabel="milliseconds", ylabel="error / SVD's error")
-    ax.set(title="Lower left is better. Squares take more than k rows and columns.")
-    ax.margins(0.15, 0.05)
+    names = sorted(times, key=errors.get, reverse=True)
+    labels = [name + {"bss": " (4k)", "optimal_cur": " (6k)"}.get(name, "") for name in names]
+    colors = ["C1" if name in ("fast", "auto", "best") else "C0" for name in names]
+    _, axes = plt.subplots(1, 2, figsize=(8, 5), sharey=True, layout="constrained")
+    panels = [
+        ("error / SVD's error", [errors[name] for name in names], [0.5, 1, 1.5, 2, 4, 10]),
+        ("milliseconds", [1e3 * times[name] for name in names], [2, 5, 10, 20, 50, 100]),
+    ]
+    for ax, (title, values, ticks) in zip(axes, panels, strict=True):
+        ax.scatter(values, labels, color=colors, zorder=2)
+        ax.set(xscale="log", xlabel=title)
+        ax.set_xticks(ticks, map(str, ticks))
+        ax.minorticks_off()
+        ax.grid(color="0.9")
+    plt.suptitle("Geometric means; left is better, and presets are orange")
     plt.savefig(path, dpi=110)
 
 

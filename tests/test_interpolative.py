@@ -43,6 +43,13 @@ def test_interpolative(axis):
         interpolative(A * np.nan, RANK, axis=axis)
 
 
+def test_the_error_of_nearly_dependent_columns_is_not_understated():
+    A = hilbert(400)[:130]
+    for seed in range(30):
+        d = interpolative(A, RANK, jax.random.key(seed), method="uniform")
+        assert error(A, d) < 1.01 * d.info.rel_error
+
+
 def test_scipys_conventions(x64):
     A = decaying(M, N, dtype=float)
     idx, proj = interpolative(A, RANK, method=jaxcur.select.QR(exact=True)).to_scipy()

@@ -59,6 +59,14 @@ def test_the_tolerance_is_met_at_pivoted_qrs_rank(A, rtol):
         assert d.info.errors[i] == pytest.approx(truth, rel=0.01, abs=1e-6)
 
 
+def test_a_large_rank_and_a_batch():
+    A = np.stack([gaussian(350, 330), low_rank(350, 330, 5)])
+    d = cur_to_tolerance(A, 0.15, method="fast")
+    assert d.col_mask.sum(1).tolist() == [len(d.cols.T), 5]
+    assert len(d.cols.T) > 256
+    assert 0.14 < relative_error(A[0], d.to_dense()[0]) <= 0.15
+
+
 def test_under_a_trace_the_result_is_padded():
     batch = np.stack([low_rank(M, N, 3), SLOW, 0 * SLOW, gaussian(M, N), SLOW * np.nan])
     d = jax.jit(jax.vmap(lambda A, rtol: cur_to_tolerance(A, rtol, max_rank=32)))(
@@ -89,9 +97,9 @@ def test_the_gradient_is_that_at_the_chosen_indices():
 
 
 def test_what_cannot_be_met_is_an_error():
-    with pytest.raises(ValueError, match="max_rank=32 stops the error at"):
+    with pytest.raises(ValueError, match="because of max_rank=32"):
         cur_to_tolerance(SLOW, 0.01, max_rank=32)
-    with pytest.raises(ValueError, match="float32 rounding stops the error"):
+    with pytest.raises(ValueError, match="because of float32 rounding"):
         cur_to_tolerance(hilbert(M)[:, :N], 1e-12)
     with pytest.raises(ValueError, match="A is not finite"):
         cur_to_tolerance(SLOW * np.inf, 0.1)

@@ -85,7 +85,7 @@ def poison(tree: Tree, status: Array) -> Tree:
     return jax.tree.map(lambda leaf: leaf * factor, tree)
 
 
-def raise_on_failure(status: Array) -> None:
+def raise_on_failure(status: ArrayLike) -> None:
     """Raise a ValueError for the first status that is not `OK`. Does nothing under a trace."""
     if isinstance(status, jax.core.Tracer):
         return

@@ -11,13 +11,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcur.base.checks import as_count, as_matrix
-from jaxcur.base.numerics import full_precision
+from jaxcur.base.numerics import epsilon, full_precision
 from jaxcur.base.pytree import pytree
-from jaxcur.base.status import poison, raise_on_failure, settings_status
+from jaxcur.base.status import ErrorKind, poison, raise_on_failure, settings_status
 from jaxcur.cores.core import ColumnFit
 from jaxcur.cores.optimal import error_by_pythagoras
 from jaxcur.decompose.result import Info
-from jaxcur.linalg.basics import energy, take
+from jaxcur.linalg.basics import divide, energy, root, take
 from jaxcur.linalg.pivoting import qr_pivots
 from jaxcur.operators.dense import Dense
 from jaxcur.operators.entry import on_arrays
@@ -126,7 +126,12 @@ def _interpolative(
     Ct = A.T.rows(cols)
     fit = ColumnFit.of(A, Ct)
     error, kind = error_by_pythagoras(A, energy(fit.coordinates / A.energies.unit))
-    right, error = poison((_coefficients(fit, cols, chosen.mask), error), status)
+    right = _coefficients(fit, cols, chosen.mask)
+    # Nearly dependent columns, as sampling can draw, have coefficients that magnify rounding.
+    terms = energy(right, 1) @ energy(Ct / A.energies.unit, 1)
+    blur = jax.lax.stop_gradient(2 * epsilon(terms) * root(divide(terms, A.energies.rows.sum())))
+    kind = jnp.where(blur > error / 10, ErrorKind.UPPER_BOUND.value, kind)
+    right, error = poison((right, jnp.where(blur > error / 10, error + blur, error)), status)
     info = Info(error, kind.astype(jnp.int32), fit.basis.rank, status)
     exact = Ct.astype(dtype) if jnp.issubdtype(dtype, jnp.inexact) else Ct
     if axis == 1:

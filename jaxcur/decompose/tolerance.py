@@ -66,36 +66,54 @@ def cur_to_tolerance(
     check_non_negative(rtol, "rtol")
     selector, key = as_selector(method, key)
     limit = min(*A.shape[-2:], A.size if max_rank is None else as_count(max_rank, "max_rank"))
-    shared = {"key": key, "rtol": rtol, "dtype": A.dtype}
 
     # A closed-over A is concrete under jit too, but nothing computed from it is.
     if any(isinstance(x, jax.core.Tracer) for x in (A, rtol, key, jnp.zeros(()))):
         if max_rank is None:
             raise TypeError("max_rank is required under jit, vmap or grad, since it sets shapes.")
-        return _at_capacity(A, selector=selector, capacity=limit, **shared)
+        options = {"capacity": limit, "reorder": True, "dtype": A.dtype}
+        return _at_capacity(A, key=key, rtol=rtol, selector=selector, **options)
+    return _grow(A, float(rtol), selector, key, limit)  # type: ignore[arg-type]
 
-    # Quick runs scout ahead until the rank is in sight.
+
+def _grow(A: Array, rtol: float, selector: Selector, key: Array | None, limit: int) -> CUR:
+    """Quick runs scout ahead until the rank is in sight. Then the chosen method runs."""
     capacity = min(16 if A.size < 2**21 else 32, limit)  # about what it costs to read A
     while capacity < limit:
         errors, status = jax.device_get(_scout(A, key=key, capacity=capacity))
         raise_on_failure(status)
-        seen, capacity = capacity, _next_capacity(errors, float(rtol), limit)  # type: ignore[arg-type]
-        if capacity <= 3 * seen:
+        seen, capacity = capacity, _next_capacity(errors, rtol, limit)
+        if capacity <= 3 * seen or _is_hopeless(errors, rtol):
             break
+
     while True:
-        d = _at_capacity(A, selector=selector, capacity=capacity, **shared)
+        # A large capacity is close to the rank, so reordering it would cost much and gain little.
+        options = {"capacity": capacity, "reorder": capacity <= 256, "dtype": A.dtype}
+        d = _at_capacity(A, key=key, rtol=rtol, selector=selector, **options)
         errors, status = jax.device_get((d.info.errors, d.info.status))
-        if not (status == Status.UNREACHED).any():
-            return d.check().trim()
-        least = errors[..., -1].max()
-        if capacity == limit or least < 8 * np.finfo(errors.dtype).eps:
+        raise_on_failure(np.where(status == Status.UNREACHED, Status.OK, status))
+        if not status.any():
+            return d.trim()
+        if (hopeless := _is_hopeless(errors, rtol)) or capacity == limit:
+            least = errors[..., -1].max()
             cause = (
                 f"max_rank={limit}"
-                if limit == capacity < min(A.shape[-2:])
-                else f"{errors.dtype} rounding"
+                if limit < min(A.shape[-2:])
+                else "method, which misses some of A"
             )
-            raise ValueError(f"rtol={rtol} cannot be met: {cause} stops the error at {least:.3g}.")
-        capacity = max(_next_capacity(errors, float(rtol), limit), _rounded(1.2 * capacity, limit))  # type: ignore[arg-type]
+            if hopeless or least < 100 * np.finfo(errors.dtype).eps:
+                cause = f"{errors.dtype} rounding"
+            raise ValueError(
+                f"rtol={rtol:g} cannot be met, because of {cause}. At rank {capacity} the error "
+                f"is {least:.3g}."
+            )
+        capacity = max(_next_capacity(errors, rtol, limit), _rounded(1.2 * capacity, limit))
+
+
+def _is_hopeless(errors: np.ndarray, rtol: float) -> bool:
+    """Whether the tolerance is below rounding level, or the errors have stalled near that."""
+    eps, curve = np.finfo(errors.dtype).eps, errors.reshape(-1, errors.shape[-1]).max(0)
+    return bool(rtol < 2 * eps or 0.7 * curve[len(curve) // 2] < curve[-1] < 32 * eps)
 
 
 def _rounded(rank: float, limit: int) -> int:
@@ -123,17 +141,23 @@ def _scout(A: Dense, key: Array | None, capacity: int) -> tuple[Array, Array]:
     return _prefix_errors(A, both.core, _missed(A, both)), A.status()
 
 
-@on_arrays("capacity", "dtype")
+@on_arrays("capacity", "reorder", "dtype")
 def _at_capacity(
-    A: Dense, key: Array | None, rtol: Any, selector: Selector, capacity: int, dtype: DTypeLike
+    A: Dense,
+    key: Array | None,
+    rtol: Any,
+    selector: Selector,
+    capacity: int,
+    reorder: bool,
+    dtype: DTypeLike,
 ) -> CUR:
     rank = min(selector.default_rank(capacity), capacity)
     choice = selector.choose_both(A.frozen(), capacity, capacity, rank, key)
     cross = Cross.of(A, choice.rows, choice.cols, choice.column_fit)
     both, unit = fit_both(A, cross), A.energies.unit
     Qc, Qr = both.columns.vectors, both.rows.vectors
-    col_order, to_left = _best_first((cross.Ct / unit) @ adjoint(Qc), both.core)
-    row_order, to_right = _best_first((cross.R / unit) @ adjoint(Qr), both.core.T)
+    col_order, to_left = _best_first((cross.Ct / unit) @ adjoint(Qc), both.core, reorder)
+    row_order, to_right = _best_first((cross.R / unit) @ adjoint(Qr), both.core.T, reorder)
     core = to_left.conj() @ both.core @ adjoint(to_right)
 
     missed = _missed(*lax.stop_gradient((A, both)))
@@ -161,8 +185,10 @@ def _at_capacity(
     return dataclasses.replace(d, info=dataclasses.replace(d.info, status=status, errors=errors))
 
 
-def _best_first(chosen: Array, core: Array) -> tuple[Array, Array]:
+def _best_first(chosen: Array, core: Array, reorder: bool) -> tuple[Array, Array]:
     """An order for the chosen vectors, given by their coordinates, and the basis in that order."""
+    if not reorder:
+        return jnp.arange(len(core)), jnp.eye(len(core), dtype=core.dtype)
     order = removal_order(*lax.stop_gradient((chosen.T, core)))[::-1]
     return order, orthonormalize(take(chosen, order)).vectors
 
