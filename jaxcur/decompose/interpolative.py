@@ -17,7 +17,7 @@ from jaxcur.base.status import ErrorKind, poison, raise_on_failure, settings_sta
 from jaxcur.cores.core import ColumnFit
 from jaxcur.cores.optimal import error_by_pythagoras
 from jaxcur.decompose.result import Info
-from jaxcur.linalg.basics import divide, energy, root, take
+from jaxcur.linalg.basics import divide, energy, root, squared, take
 from jaxcur.linalg.pivoting import qr_pivots
 from jaxcur.operators.dense import Dense
 from jaxcur.operators.entry import on_arrays
@@ -125,11 +125,14 @@ def _interpolative(
     )
     Ct = A.T.rows(cols)
     fit = ColumnFit.of(A, Ct)
-    error, kind = error_by_pythagoras(A, energy(fit.coordinates / A.energies.unit))
-    right = _coefficients(fit, cols, chosen.mask)
     # Nearly dependent columns, as sampling can draw, have coefficients that magnify rounding.
-    terms = energy(right, 1) @ energy(Ct / A.energies.unit, 1)
-    blur = jax.lax.stop_gradient(2 * epsilon(terms) * root(divide(terms, A.energies.rows.sum())))
+    unit, W = A.energies.unit, jax.lax.stop_gradient(fit.basis.transform)
+    magnified = epsilon(W) ** 2 * squared(W * unit) @ energy(Ct / unit, 1)
+    fit = fit._replace(coordinates=fit.coordinates * (magnified < 0.04)[:, None])
+    explained = energy(fit.coordinates / unit, 1)
+    error, kind = error_by_pythagoras(A, explained.sum())
+    right = _coefficients(fit, cols, chosen.mask)
+    blur = jax.lax.stop_gradient(4 * root(divide(magnified @ explained, A.energies.rows.sum())))
     kind = jnp.where(blur > error / 10, ErrorKind.UPPER_BOUND.value, kind)
     right, error = poison((right, jnp.where(blur > error / 10, error + blur, error)), status)
     info = Info(error, kind.astype(jnp.int32), fit.basis.rank, status)
