@@ -129,6 +129,6 @@ def test_gpu_branches():
 def test_a_rounded_sketch_would_miss_faint_entries():
     """Why even the sketch is multiplied at full precision."""
     A, S = HARD["faint entries"], gaussian(RANK, M)
-    sketch = emulated(lambda A: S @ A, "bfloat16", A)(A)
+    sketch = emulated(lambda both: both[0] @ both[1], "bfloat16", (S, A))((S, A))
     cols = scipy.linalg.qr(sketch, pivoting=True, mode="r")[1][:RANK]
     assert column_error(A, cols) > 1e-4 > 100 * cpu_errors("fast", "optimal")["faint entries"]

@@ -171,6 +171,15 @@ def test_factoring_follows_the_activations():
         compress(params, 0.4, lambda p, x: jnp.dot(x, p["w"]), x)
 
 
+@pytest.mark.parametrize("root", [np.sqrt, jnp.sqrt])
+def test_units_are_not_dropped_if_a_scale_depends_on_their_number(root):
+    def apply(p, x):
+        return jnp.tanh(affine(x, p["w1"], p["b1"])) @ p["w2"] / root(len(p["b1"]))
+
+    _, report = compress(PLAIN, 0.8, apply, X)
+    assert {layer.route for layer in report.layers.values()} <= {"factored", "kept"}
+
+
 def test_only_and_keep():
     def apply(p, x):
         return plain(p["b"], plain(p["a"], x))

@@ -114,7 +114,7 @@ class Model:
             for i, bias, axis, _, _, makers in layers
             if narrow and makers and all(maker in self.free for maker, _ in makers)
         )
-        routes = self._accepted(narrowings, batch, "apply fixes the number of its units")
+        routes = self._accepted(narrowings, batch, "apply depends on the number of its units")
         narrowed = {member for route in routes for member in route.members}
         factorings = self._shrinking(
             Factoring(layer.weight, layer.in_axis, self.shapes[layer.weight].shape)
@@ -130,18 +130,24 @@ class Model:
         return [route for route in routes if route.full > 1]
 
     def _accepted(self, routes: list[Route], batch: Any, reason: str) -> list[Route]:
-        """The routes whose result the user's code can run, with outputs of the same shape."""
+        """The routes whose result the user's code runs as before.
 
-        def output_shapes(counts: dict[Route, int]) -> list[tuple[int, ...]]:
-            output = jax.eval_shape(self.forward, self.resized(counts), batch)
-            return [leaf.shape for leaf in jax.tree.leaves(output)]
+        A number that is computed from a width, as in x @ w / sqrt(len(w)), would change silently.
+        """
+
+        def signature(counts: dict[Route, int]) -> tuple[list[Any], set[Any]]:
+            program = Program(self.forward, self.resized(counts), batch)
+            constants = (x for x in program.constants.values() if np.ndim(x) == 0)
+            numbers = {repr(x) for x in constants if jnp.issubdtype(jnp.result_type(x), jnp.number)}
+            return [program.shapes[value] for value in program.outputs], numbers
 
         def runs(some: list[Route]) -> bool:
             try:
-                return output_shapes({route: route.full - 1 for route in some}) == output_shapes({})
+                return signature({route: route.full - 1 for route in some}) == original
             except Exception:  # each framework has its own errors for a parameter that it rejects
                 return False
 
+        original = signature({})
         accepted = routes if runs(routes) else [route for route in routes if runs([route])]
         self.reasons.update((route.weight, reason) for route in routes if route not in accepted)
         return accepted

@@ -90,7 +90,7 @@ class Narrowing(Route):
         aim = max(min(int(share * self.full), int(self.moments.count) // 2), 1)
         W = self.oriented(weights[self.weight])
         self.order, drops = rank_units(self.moments, W, aim, self.bias is not None)
-        return np.cumsum(np.append(drops, 0.0)[::-1])[::-1]
+        return np.cumsum(np.append(np.asarray(drops, float), 0.0)[::-1])[::-1]
 
     def refit(self, weights: list[Any], count: int) -> tuple[Array, Array]:
         W = self.oriented(weights[self.weight])
@@ -128,7 +128,7 @@ class Factoring(Route):
 
     def measure(self, weights: list[Array], share: float) -> np.ndarray:
         errors = factor(self.oriented(weights[self.weight]), self.moments, self.full - 1).errors
-        return np.append(errors, 0.0)
+        return np.append(np.asarray(errors, float), 0.0)
 
     def refit(self, weights: list[Any], count: int) -> tuple[Array, Array]:
         factored = factor(self.oriented(weights[self.weight]), self.moments, count)
