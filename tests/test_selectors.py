@@ -19,6 +19,7 @@ from reference import (
 
 import jaxcur
 from jaxcur.base.numerics import full_precision
+from jaxcur.linalg.basics import argmax
 from jaxcur.linalg.lu import lu_pivots
 from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.select import Greedy, Osinsky, RidgeGreedy
@@ -43,6 +44,12 @@ def test_orthonormalize_at_any_conditioning(count):
         np.testing.assert_allclose(Q @ Q.conj().T, np.diag(kept), atol=5e-6)
         assert relative_error(X, X @ Q.conj().T @ Q) < 3e-6
         assert not np.triu(W, 1).any()
+
+
+def test_argmax_of_scores_that_are_computed_twice(x64):
+    X = gaussian(300, 60, dtype=np.complex128)
+    found = jax.jit(lambda X: jax.lax.map(lambda x: argmax(abs(x * x[0])), X))(X)
+    np.testing.assert_array_equal(found, abs(X).argmax(1))
 
 
 def test_qr_takes_scipys_pivots(x64):

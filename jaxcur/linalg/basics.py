@@ -67,11 +67,13 @@ def put(X: Array, index: Array, value: Array) -> Array:
 
 
 def argmax(scores: Array) -> Array:
-    """The first largest entry's position, as int32; in range even if there are NaNs."""
+    """The first entry within rounding of the largest, as int32; in range even with NaNs."""
     # Two plain reductions vectorise, best of all on floats. The paired one in jnp.argmax does not.
-    n = len(scores)
+    # XLA may compute the scores anew for each, and round otherwise, so a match needs some slack.
+    n, top, slack = len(scores), scores.max(), 8 * float(jnp.finfo(scores.dtype).eps)
+    near = scores >= jnp.minimum(top * (1 - slack), top * (1 + slack))
     positions = lax.iota(np.float32 if n <= 2**24 else np.int32, n)
-    return jnp.where(scores == scores.max(), positions, n - 1).min().astype(np.int32)
+    return jnp.where(near, positions, n - 1).min().astype(np.int32)
 
 
 def diagonal(X: Array) -> Array:
