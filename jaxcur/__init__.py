@@ -10,6 +10,7 @@ from jaxcur.decompose.loss import cur_loss, reconstruction_loss
 from jaxcur.decompose.nystrom import nystrom
 from jaxcur.decompose.result import CUR, Info
 from jaxcur.decompose.selection import select_columns, select_rows
+from jaxcur.decompose.streaming import Stream
 from jaxcur.decompose.tolerance import cur_to_tolerance
 from jaxcur.io import load, save
 from jaxcur.select.selector import Selection
@@ -26,6 +27,7 @@ __all__ = [
     "Interpolative",
     "Selection",
     "Status",
+    "Stream",
     "cores",
     "cur",
     "cur_loss",

@@ -10,44 +10,64 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcur.base.numerics import working_dtype
+from jaxcur.base.numerics import jax_dtype
 
 T = TypeVar("T")
+LARGEST_SIZE = 2**31 - 1  # of a side, or of a list of entries: indices are int32
 
 
 def as_matrix(A: Any, name: str = "A") -> Array:
     """A non-empty numeric array with at least two axes."""
-    if not isinstance(A, Array):
-        host = np.asarray(A)
-        if not (jnp.issubdtype(host.dtype, jnp.number) or host.dtype == bool):
-            raise TypeError(
-                f"{name} must be a dense array of numbers, got {type(A).__name__} "
-                f"with dtype {getattr(A, 'dtype', host.dtype)}."
-            )
-        if np.ma.is_masked(A):
-            raise ValueError(f"{name} has masked entries: fill them first.")
-        A = jax.device_put(_in_jax_dtype(host, name))
-    if A.ndim < 2 or 0 in A.shape[-2:]:
-        raise ValueError(f"{name} must have shape (..., m, n) with m, n >= 1, got {A.shape}.")
-    return A
+    host = A if isinstance(A, Array) else np.asarray(A)
+    check_numeric(A, host.dtype, name)
+    if host.ndim < 2 or not all(1 <= size <= LARGEST_SIZE for size in host.shape[-2:]):
+        raise ValueError(
+            f"{name} must have shape (..., m, n) with 1 <= m, n < 2^31, got {host.shape}."
+        )
+    if isinstance(host, Array):
+        return host
+    if np.ma.is_masked(A):
+        raise ValueError(f"{name} has masked entries: fill them first.")
+    return jax.device_put(_in_jax_dtype(host, name))
+
+
+def as_shape(shape: Any, name: str = "shape") -> tuple[int, int]:
+    """(m, n), within what int32 can index."""
+    if np.ndim(shape) != 1 or len(shape) != 2:
+        raise ValueError(f"{name} must be (m, n), got {shape!r}.")
+    m, n = (as_count(size, f"Each side of {name}", LARGEST_SIZE) for size in shape)
+    return m, n
+
+
+def check_numeric(A: Any, dtype: np.dtype, name: str) -> None:
+    """Refuse text and objects."""
+    if not (jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_):
+        raise TypeError(
+            f"{name} must be a dense array of numbers, got {type(A).__name__} "
+            f"with dtype {getattr(A, 'dtype', dtype)}."
+        )
+
+
+def check_range(peak: float, dtype: np.dtype, name: str) -> None:
+    """Refuse finite data that narrowing to `dtype` would flush to zero or overflow."""
+    limits = jnp.finfo(dtype)
+    if 0 < peak < math.inf and not float(limits.tiny) <= peak <= float(limits.max):
+        raise ValueError(
+            f"{name}'s largest entry, {peak:.3g}, is outside the range of {dtype}. Rescale "
+            f"{name}, or call jax.config.update('jax_enable_x64', True)."
+        )
 
 
 def _in_jax_dtype(host: np.ndarray, name: str) -> np.ndarray:
     """Unless x64 is on, JAX narrows 64-bit data: it would wrap integers and flush tiny floats."""
-    native = host.dtype.newbyteorder("=")
+    native = host.dtype if host.dtype.isnative else host.dtype.newbyteorder()
     if jax.dtypes.canonicalize_dtype(native) == native:
         return host.astype(native, copy=False)
-    dtype = jax.dtypes.canonicalize_dtype(working_dtype(native))
     with np.errstate(over="ignore"):
-        narrowed = host.astype(dtype)
-    limits = np.finfo(dtype)
-    if not limits.tiny <= abs(narrowed).max(initial=0) <= limits.max:
-        peak = abs(host).max(initial=0)
-        if 0 < peak < math.inf:
-            raise ValueError(
-                f"{name}'s largest entry, {peak:.3g}, is outside the range of {dtype}. Rescale "
-                f"{name}, or call jax.config.update('jax_enable_x64', True)."
-            )
+        narrowed = host.astype(jax_dtype(native))
+    parts, limits = narrowed.ravel("K").view(narrowed.real.dtype), np.finfo(narrowed.dtype)
+    if not limits.tiny <= max(parts.max(initial=0), -parts.min(initial=0)) <= limits.max:
+        check_range(float(abs(host).max(initial=0)), narrowed.dtype, name)
     return narrowed
 
 

@@ -9,11 +9,13 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 T = TypeVar("T")
 
 
-def for_each_matrix(function: Callable[..., T], A: jax.Array, *others: Any) -> T:
+def for_each_matrix(function: Callable[..., T], A: Any, *others: Any) -> T:
     """Map `function` over the leading axes of A, which the leaves of `others` share."""
     for _ in A.shape[:-2]:
         function = jax.vmap(function)
 
+    if not isinstance(A, jax.Array):
+        return function(A, *others)
     mesh = jax.typeof(A).sharding.mesh
     if AxisType.Explicit not in mesh.axis_types:
         return function(A, *others)

@@ -20,7 +20,7 @@ def _scramble(x: Array) -> Array:
     return x ^ (x >> 16)
 
 
-def random_bits(key: Array | None, stream: int, shape: tuple[int, ...]) -> Array:
+def random_bits(key: Array | None, stream: Array | int, shape: tuple[int, ...]) -> Array:
     """Random uint32s. Streams of one key are independent; no key means `jax.random.key(0)`."""
     seed = jnp.uint32(stream + 1)
     for word in np.zeros(2, np.uint32) if key is None else jax.random.key_data(key):
@@ -30,7 +30,7 @@ def random_bits(key: Array | None, stream: int, shape: tuple[int, ...]) -> Array
 
 
 def random_uniform(
-    key: Array | None, stream: int, shape: tuple[int, ...], dtype: DTypeLike
+    key: Array | None, stream: Array | int, shape: tuple[int, ...], dtype: DTypeLike
 ) -> Array:
     """Uniform numbers in [-1, 1]."""
     signed = lax.bitcast_convert_type(random_bits(key, stream, shape), np.int32)

@@ -25,6 +25,9 @@ class Status(enum.IntEnum):
     OVER_CAPACITY = 7
     NOT_DEFINITE = 8
     UNREACHED = 9
+    OVER_NSE = 10
+    BAD_BLOCK = 11
+    BAD_MERGE = 12
 
 
 class ErrorKind(enum.IntEnum):
@@ -54,6 +57,9 @@ _MESSAGES = {
     Status.OVER_CAPACITY: "more indices were chosen than fit: raise count, or n_cols and n_rows",
     Status.NOT_DEFINITE: "K is not Hermitian and positive semidefinite: use cur for such a matrix",
     Status.UNREACHED: "rtol was not met: raise it, or max_rank",
+    Status.OVER_NSE: "the chosen rows or columns hold more entries than nse: raise it, or omit it",
+    Status.BAD_BLOCK: "a block's rows lie outside the stream's shape, or have been seen before",
+    Status.BAD_MERGE: "streams to merge must share their key and cols, and none of their rows",
     Status.LAYER_NOT_FINITE: "hidden or w_out is not finite: it holds NaN or Inf",
     Status.TOO_FEW_SAMPLES: (
         "hidden has too few calibration samples: there must be more than count, and several times "
@@ -89,6 +95,12 @@ def raise_on_failure(status: ArrayLike) -> None:
     """Raise a ValueError for the first status that is not `OK`. Does nothing under a trace."""
     if isinstance(status, jax.core.Tracer):
         return
+    if isinstance(status, Array) and not (
+        status.is_fully_addressable or status.is_fully_replicated
+    ):
+        from jax.experimental.multihost_utils import process_allgather
+
+        status = process_allgather(status, tiled=True)  # so that all the processes raise together
     codes = np.asarray(status)
     if codes.any():
         failed = np.argwhere(codes)

@@ -11,7 +11,7 @@ from jax import Array
 from jaxcur.base.status import ErrorKind
 from jaxcur.cores.factors import Factors
 from jaxcur.linalg.orthonormal import Basis, orthonormalize
-from jaxcur.operators.operator import Operator
+from jaxcur.operators.operator import Access, Operator
 
 
 class ColumnFit(NamedTuple):
@@ -44,6 +44,10 @@ class Cross(NamedTuple):
     def of(cls, A: Operator, rows: Array, cols: Array, column_fit: ColumnFit | None) -> Cross:
         return cls(rows, cols, A.rows(rows), A.T.rows(cols), column_fit)
 
+    def tall_columns(self, A: Operator) -> Array:
+        """C. An array gives it more quickly than a transpose would."""
+        return A.columns(self.cols) if A.access is Access.ARRAY else self.Ct.T
+
     @property
     def T(self) -> Cross:
         return Cross(self.cols, self.rows, self.Ct, self.R)
@@ -61,6 +65,9 @@ class Fit(NamedTuple):
 
 class Core(abc.ABC):
     """A way to fit U to chosen rows and columns. It is differentiable in A and in its settings."""
+
+    needs: ClassVar[Access] = Access.FEW_PASSES
+    """What it asks of A."""
 
     interpolates: ClassVar[bool] = False
     """Whether it inverts A[rows, cols], which selection must then keep well conditioned."""

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcur.base.checks import check_non_negative
-from jaxcur.base.numerics import epsilon, full_precision
+from jaxcur.base.numerics import full_precision
 from jaxcur.base.pytree import pytree
-from jaxcur.base.status import ErrorKind
 from jaxcur.cores.core import ColumnFit, Core, Cross, Fit, real_setting
+from jaxcur.cores.error import reported_error
 from jaxcur.cores.factors import Factors
-from jaxcur.linalg.basics import adjoint, divide, energy, root, transposed
+from jaxcur.linalg.basics import adjoint, energy, transposed
 from jaxcur.linalg.orthonormal import Basis, orthonormalize
 from jaxcur.linalg.svd import leading_projectors
 from jaxcur.operators.operator import Operator
@@ -94,16 +94,5 @@ class RankK(Core):
 def report(A: Operator, both: TwoSidedFit, explained: Array) -> Fit:
     """A fit that takes `explained` off A's energy."""
     rank = jnp.minimum(both.columns.rank, both.rows.rank)
-    return Fit(both.factors, *error_by_pythagoras(A, explained), rank, A.status())
-
-
-def error_by_pythagoras(A: Operator, explained: Array) -> tuple[Array, Array]:
-    """The relative error and its kind. It is free, but cancels once it nears the sums' rounding."""
-    total = A.energies.rows.sum()
-    missed = divide(total - explained, total)
-    rounding = epsilon(total) * min(max(max(A.shape) / 4, 32), 256) * (total > 0)
-    resolved = missed >= 4 * rounding
-    return (
-        root(jnp.where(resolved, missed, jnp.maximum(missed, 0) + rounding)),
-        jnp.where(resolved, ErrorKind.EXACT.value, ErrorKind.UPPER_BOUND.value),
-    )
+    factors = both.factors
+    return Fit(factors, *reported_error(A, factors, explained), rank, A.status())

@@ -10,11 +10,12 @@ from jaxcur.base.noise import random_uniform
 from jaxcur.base.pytree import pytree
 from jaxcur.base.status import ErrorKind, finite_status
 from jaxcur.cores.core import Core, Cross, Fit, real_setting
+from jaxcur.cores.error import probed_error
 from jaxcur.cores.factors import Factors
 from jaxcur.linalg.basics import divide, energy, in_square_units, root, take, unit_of
 from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.linalg.svd import leading_projectors
-from jaxcur.operators.operator import Operator
+from jaxcur.operators.operator import Access, Operator
 
 _PROBES = 32
 
@@ -36,6 +37,7 @@ class Skeleton(Core):
     ridge: Array | float | None = None
     rtol: Array | float | None = None
 
+    needs: ClassVar[Access] = Access.ENTRIES
     interpolates: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
@@ -70,8 +72,10 @@ class Skeleton(Core):
             to_left, to_right = column_side @ to_left, to_right @ row_side
             found_rank = jnp.minimum(found_rank, jnp.trace(row_side).real.round().astype(jnp.int32))
         core = unit * jnp.eye(len(Wt), dtype=R.dtype)
-        factors = Factors((A.columns(cross.cols) * (1 / unit)) @ to_left, core, to_right @ R)
+        factors = Factors((cross.tall_columns(A) * (1 / unit)) @ to_left, core, to_right @ R)
         rel_error = jnp.where(len(R) > found_rank, root(noise), 1)
+        if A.access is Access.ENTRIES:  # further entries cost no pass
+            rel_error = probed_error(A, factors)
         return Fit(factors, rel_error, ErrorKind.UNVERIFIED, found_rank, finite_status(R, cross.Ct))
 
 

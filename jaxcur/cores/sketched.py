@@ -1,5 +1,7 @@
 """The core fitted to a two-sided sketch of A."""
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -13,7 +15,7 @@ from jaxcur.linalg.basics import divide, energy, root
 from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.linalg.svd import leading_projectors
 from jaxcur.operators.dense import Dense
-from jaxcur.operators.operator import Operator
+from jaxcur.operators.operator import Access, Operator
 from jaxcur.sketch.embeddings import Embedding, SparseSign
 
 _PROBES = 32
@@ -35,6 +37,8 @@ class Sketched(Core):
     oversample: int = static(default=4)
     kind: Embedding = SparseSign()
     truncate: bool = static(default=False)
+
+    needs: ClassVar[Access] = Access.HOST_PRODUCTS
 
     def __post_init__(self) -> None:
         as_count(self.oversample, "oversample")

@@ -4,22 +4,24 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
-from jaxcur.base.checks import as_count, as_indices, as_key, as_matrix, as_strategy
+from jaxcur.base.checks import as_count, as_indices, as_key, as_strategy
 from jaxcur.base.pytree import pytree, static
 from jaxcur.base.status import Status, poison, settings_status, status_unless
-from jaxcur.cores import CORES, Core
+from jaxcur.cores import CORES, Core, Skeleton
 from jaxcur.cores.core import Cross, Fit
+from jaxcur.decompose.as_given import as_given, as_nse
 from jaxcur.decompose.result import CUR, Info
-from jaxcur.operators.entry import on_arrays
-from jaxcur.operators.operator import Operator
+from jaxcur.operators.entries import Entries
+from jaxcur.operators.entry import Matrix, as_input, on_inputs
+from jaxcur.operators.operator import Operator, Source
 from jaxcur.select import Selector, as_selector
 from jaxcur.select.selector import Choice
 
 
 def cur(
-    A: ArrayLike,
+    A: Matrix,
     rank: int,
     key: Array | None = None,
     *,
@@ -27,22 +29,26 @@ def cur(
     core: str | Core | None = None,
     n_cols: int | None = None,
     n_rows: int | None = None,
+    nse: int | None = None,
 ) -> CUR:
     """Approximate A as C @ U @ R, from its own columns and rows.
 
     Derivatives flow through C, U and R at the chosen indices.
 
     Args:
-        A: an array of shape (..., m, n). Leading axes are a batch that shares the key.
+        A: a matrix of shape (..., m, n): an array, sparse or on disk, or one of `operators`.
+            Leading axes are a batch that shares the key.
         rank: the dimension of the subspace to aim at, from 1 to min(m, n). Static under jit.
         key: required by methods that draw at random. Others use it for an inner sketch, and
             without one repeat exactly.
         method: "fast", "auto" or "best", another name in `select.METHODS`, or a selector object.
         core: "optimal", "skeleton", "sketched", "rank_k", or a core object. The default is the
-            optimal one, unless the method's paper has another.
+            optimal one, unless the method's paper has another, or A is given by `Entries`.
         n_cols: how many columns to choose; `rank` by default, or more for "bss" and "optimal_cur".
         n_rows: how many rows, likewise. The skeleton core defaults to an eighth more than
             `n_cols`, and at least 4 more.
+        nse: for sparse input under a trace, the room for entries in C and in R. The default cannot
+            overflow. If a lower one does, the status says so.
 
     Raises:
         ValueError: if A is not finite. Under jit or vmap, `info.status` says so instead, and the
@@ -55,35 +61,36 @@ def cur(
     >>> bool(d.info.rel_error < 0.05)
     True
     """
-    A = as_matrix(A)
-    plan = Plan.checked(A.shape, rank, key, method, core, n_cols, n_rows)
-    return _cur(A, plan=plan, dtype=A.dtype).check()
+    matrix, nse = as_input(A), as_nse(nse)
+    plan = Plan.checked(matrix, rank, key, method, core, n_cols, n_rows)
+    return as_given(_cur(matrix, plan=plan), A, nse, plan.selector.is_distinct).check()
 
 
 def from_indices(
-    A: ArrayLike,
+    A: Matrix,
     rows: ArrayLike,
     cols: ArrayLike,
     *,
     core: str | Core = "optimal",
     rank: int | None = None,
     key: Array | None = None,
+    nse: int | None = None,
 ) -> CUR:
     """Fit a core to given rows and columns: the smooth half of `cur`.
 
     Args:
-        A: an array of shape (..., m, n).
+        A: a matrix of shape (..., m, n).
         rows, cols: indices from 0, shared by a batch or with its leading axes. They may repeat.
-        core: as in `cur`.
+        core, nse: as in `cur`.
         rank: what the rank-k core truncates to; by default the smaller count.
         key: seeds the sketched core.
 
     >>> from_indices(jnp.ones((3, 4)), [0], [2]).U.round(4).tolist()
     [[1.0]]
     """
-    A = as_matrix(A)
+    given, A, nse = A, as_input(A), as_nse(nse)
     rows, cols = as_indices(rows, "rows", A.shape[:-2]), as_indices(cols, "cols", A.shape[:-2])
-    return _from_indices(
+    d = _from_indices(
         A,
         rows,
         cols,
@@ -92,8 +99,8 @@ def from_indices(
         rank=min(rows.shape[-1], cols.shape[-1])
         if rank is None
         else as_count(rank, "rank", min(A.shape[-2:])),
-        dtype=A.dtype,
-    ).check()
+    )
+    return as_given(d, given, nse, distinct=False).check()
 
 
 @pytree
@@ -110,7 +117,7 @@ class Plan:
     @classmethod
     def checked(
         cls,
-        shape: tuple[int, ...],
+        A: Array | Source,
         rank: Any,
         key: Any,
         method: Any,
@@ -118,10 +125,11 @@ class Plan:
         n_cols: Any,
         n_rows: Any,
     ) -> "Plan":
-        m, n = shape[-2:]
+        m, n = A.shape[-2:]
         rank = as_count(rank, "rank", min(m, n))
         selector, key = as_selector(method, key)
-        core = selector.default_core if core is None else as_strategy(core, "core", Core, CORES)
+        own = Skeleton() if isinstance(A, Entries) else selector.default_core
+        core = own if core is None else as_strategy(core, "core", Core, CORES)
         count = selector.default_count(rank)
         n_cols = min(count, n) if n_cols is None else as_count(n_cols, "n_cols", n)
         n_rows = (
@@ -134,16 +142,22 @@ class Plan:
     def choose(self, A: Operator) -> Choice:
         selector = lax.stop_gradient(self.selector)
         choose = selector.choose_cross if self.core.interpolates else selector.choose_both
-        choice = choose(A.frozen(), self.n_rows, self.n_cols, self.rank, self.key)
+        _check_core(A, self.core)
+        A = selector.prepared(A.frozen(), max(self.n_rows, self.n_cols), self.key)
+        choice = choose(A, self.n_rows, self.n_cols, self.rank, self.key)
         return choice._replace(status=jnp.maximum(choice.status, settings_status(selector)))
 
 
-@on_arrays("dtype")
-def _cur(A: Operator, plan: Plan, dtype: DTypeLike) -> CUR:
-    return fit_core(A, plan.choose(A), plan.core, plan.rank, plan.key, dtype)
+def _check_core(A: Operator, core: Core) -> None:
+    A.require(core.needs, f"The {type(core).__name__} core", "core='skeleton'")
 
 
-@on_arrays("rank", "dtype")
+@on_inputs()
+def _cur(A: Operator, plan: Plan) -> CUR:
+    return fit_core(A, plan.choose(A), plan.core, plan.rank, plan.key)
+
+
+@on_inputs("rank")
 def _from_indices(
     A: Operator,
     rows: Array,
@@ -151,7 +165,6 @@ def _from_indices(
     core: Core,
     rank: int,
     key: Array | None,
-    dtype: DTypeLike,
 ) -> CUR:
     rows, cols = rows.astype(int), cols.astype(int)
     valid_rows, valid_cols = jnp.clip(rows, 0, A.shape[0] - 1), jnp.clip(cols, 0, A.shape[1] - 1)
@@ -159,26 +172,25 @@ def _from_indices(
         (rows == valid_rows).all() & (cols == valid_cols).all(), Status.BAD_INDEX
     )
     choice = Choice(valid_rows.astype(jnp.int32), valid_cols.astype(jnp.int32), status)
-    return fit_core(A, choice, core, rank, key, dtype)
+    _check_core(A, core)
+    return fit_core(A, choice, core, rank, key)
 
 
-def fit_core(
-    A: Operator, choice: Choice, core: Core, rank: int, key: Array | None, dtype: DTypeLike
-) -> CUR:
+def fit_core(A: Operator, choice: Choice, core: Core, rank: int, key: Array | None) -> CUR:
     """Fit the core, and assemble the result."""
-    fit = core.fit(A, Cross.of(A, choice.rows, choice.cols, choice.column_fit), rank, key)
+    cross = Cross.of(A, choice.rows, choice.cols, choice.column_fit)
+    fit = core.fit(A, cross, rank, key)
     status = jnp.maximum(fit.status, settings_status(core))
-    return assemble(A, choice, fit._replace(status=status), dtype)
+    return assemble(A, choice, cross, fit._replace(status=status))
 
 
-def assemble(A: Operator, choice: Choice, fit: Fit, dtype: DTypeLike) -> CUR:
-    """C and R go back to `dtype` if that is floating."""
+def assemble(A: Operator, choice: Choice, cross: Cross, fit: Fit) -> CUR:
+    """The result, in which nothing that failed is finite."""
     status = jnp.maximum(choice.status, fit.status)
     factors, rel_error = poison((fit.factors, fit.rel_error), status)
-    dtype = dtype if jnp.issubdtype(dtype, jnp.inexact) else A.dtype
     return CUR(
-        C=A.columns(choice.cols).astype(dtype),
-        R=A.rows(choice.rows).astype(dtype),
+        C=cross.tall_columns(A).astype(A.given_dtype),
+        R=cross.R.astype(A.given_dtype),
         cols=choice.cols,
         rows=choice.rows,
         col_mask=jnp.ones(len(choice.cols), bool) if choice.col_mask is None else choice.col_mask,

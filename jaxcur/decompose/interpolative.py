@@ -10,17 +10,20 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcur.base.checks import as_count, as_matrix
+from jaxcur.base.checks import as_count
 from jaxcur.base.numerics import epsilon, full_precision
 from jaxcur.base.pytree import pytree
 from jaxcur.base.status import ErrorKind, poison, raise_on_failure, settings_status
 from jaxcur.cores.core import ColumnFit
-from jaxcur.cores.optimal import error_by_pythagoras
+from jaxcur.cores.error import reported_error
+from jaxcur.cores.factors import Factors
+from jaxcur.decompose.as_given import as_given, as_nse
 from jaxcur.decompose.result import Info
 from jaxcur.linalg.basics import divide, energy, root, squared, take
 from jaxcur.linalg.pivoting import qr_pivots
 from jaxcur.operators.dense import Dense
-from jaxcur.operators.entry import on_arrays
+from jaxcur.operators.entry import Matrix, as_input, on_inputs
+from jaxcur.operators.formats import densified
 from jaxcur.operators.operator import Operator
 from jaxcur.select import Selector, as_selector
 
@@ -52,9 +55,8 @@ class Interpolative:
 
     @property
     def _factors(self) -> list[Array]:
-        return [x for x in (self.left, self.skeleton, self.right) if x is not None]
+        return [x for x in (self.left, densified(self.skeleton), self.right) if x is not None]
 
-    @jax.jit
     @full_precision()
     def to_dense(self) -> Array:
         """The approximation, in A's shape."""
@@ -88,36 +90,38 @@ class Interpolative:
 
 
 def interpolative(
-    A: ArrayLike,
+    A: Matrix,
     rank: int,
     key: Array | None = None,
     *,
     axis: int | None = 1,
     method: str | Selector = "auto",
+    nse: int | None = None,
 ) -> Interpolative:
     """Write A in terms of `rank` of its columns (`axis=1`), its rows (0), or both (None).
 
     The coefficients are the least-squares ones, and carry derivatives. Both sides have no more
-    error than the columns alone. `key`, `method` and batches are as in `cur`.
+    error than the columns alone. `key`, `method`, `nse` and batches are as in `cur`.
 
     >>> d = interpolative(jnp.array([[1.0, 2.0], [2.0, 4.0]]), 1)
     >>> bool(jnp.allclose(d.skeleton @ d.right, d.to_dense())), d.right[:, d.cols].tolist()
     (True, [[1.0]])
     """
-    A = as_matrix(A)
+    given, A, nse = A, as_input(A), as_nse(nse)
     selector, key = as_selector(method, key)
     rank = as_count(rank, "rank", min(A.shape[-2:]))
     axis = None if axis is None else as_count(axis, "axis", 1, least=-2) % 2
-    d = _interpolative(A, key=key, selector=selector, rank=rank, axis=axis, dtype=A.dtype)
+    d = _interpolative(A, key=key, selector=selector, rank=rank, axis=axis)
+    d = as_given(d, given, nse, selector.is_distinct)
     raise_on_failure(d.info.status)
     return d
 
 
-@on_arrays("rank", "axis", "dtype")
+@on_inputs("rank", "axis")
 def _interpolative(
-    A: Operator, key: Array | None, selector: Selector, rank: int, axis: int | None, dtype: np.dtype
+    A: Operator, key: Array | None, selector: Selector, rank: int, axis: int | None
 ) -> Interpolative:
-    A = A.T if axis == 0 else A
+    A = selector.prepared(A.T if axis == 0 else A, rank, key)
     chosen = selector.choose_columns(A.frozen(), rank, min(selector.default_rank(rank), rank), key)
     cols, status = (
         chosen.indices,
@@ -130,25 +134,25 @@ def _interpolative(
     magnified = epsilon(W) ** 2 * squared(W * unit) @ energy(Ct / unit, 1)
     fit = fit._replace(coordinates=fit.coordinates * (magnified < 0.04)[:, None])
     explained = energy(fit.coordinates / unit, 1)
-    error, kind = error_by_pythagoras(A, explained.sum())
-    right = _coefficients(fit, cols, chosen.mask)
+    projection = Factors(fit.basis.vectors.T, jnp.eye(rank, dtype=A.dtype), fit.coordinates)
+    error, kind = reported_error(A, projection, explained.sum())
+    right = coefficients(fit, cols, chosen.mask)
     blur = jax.lax.stop_gradient(4 * root(divide(magnified @ explained, A.energies.rows.sum())))
-    kind = jnp.where(blur > error / 10, ErrorKind.UPPER_BOUND.value, kind)
+    kind = jnp.maximum(kind, ErrorKind.UPPER_BOUND * (blur > error / 10))
     right, error = poison((right, jnp.where(blur > error / 10, error + blur, error)), status)
     info = Info(error, kind.astype(jnp.int32), fit.basis.rank, status)
-    exact = Ct.astype(dtype) if jnp.issubdtype(dtype, jnp.inexact) else Ct
+    exact = Ct.astype(A.given_dtype)
     if axis == 1:
         return Interpolative(None, exact.T, right, None, cols, info)
     if axis == 0:
         return Interpolative(right.T, exact, None, cols, None, info)
     rows = qr_pivots(jax.lax.stop_gradient(Ct), rank)
-    left = _coefficients(
-        ColumnFit.of(Dense.of(Ct), take(Ct, rows, 1).T), rows, jnp.ones(rank, bool)
-    )
+    left = coefficients(ColumnFit.of(Dense.of(Ct), take(Ct, rows, 1).T), rows, jnp.ones(rank, bool))
     return Interpolative(left.T, take(exact, rows, 1).T, right, rows, cols, info)
 
 
-def _coefficients(fit: ColumnFit, chosen: Array, mask: Array) -> Array:
+def coefficients(fit: ColumnFit, chosen: Array, mask: Array) -> Array:
+    """Each column in terms of the chosen ones, which get the identity exactly."""
     P = fit.basis.transform.T @ fit.coordinates
     slots = jnp.where(mask, chosen, P.shape[1])
     return P.at[:, slots].set(jnp.eye(len(P), dtype=P.dtype), mode="drop")

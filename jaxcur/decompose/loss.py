@@ -3,33 +3,33 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
-from jaxcur.base.checks import as_matrix
 from jaxcur.base.numerics import full_precision
 from jaxcur.base.status import poison, raise_on_failure
 from jaxcur.cores import Core, Factors, Optimal
 from jaxcur.cores.core import Cross
+from jaxcur.cores.error import misfit
 from jaxcur.cores.optimal import fit_both
 from jaxcur.decompose.cur import Plan, fit_core
 from jaxcur.decompose.result import CUR
 from jaxcur.linalg.basics import adjoint, transposed
-from jaxcur.linalg.norms import energy_in_place, residual_energy
+from jaxcur.linalg.norms import energy_in_place
 from jaxcur.operators.dense import Dense
-from jaxcur.operators.entry import on_arrays
+from jaxcur.operators.entry import Matrix, as_input, on_inputs
 from jaxcur.operators.operator import Operator
 from jaxcur.select import Selector
 from jaxcur.select.selector import Choice
 
 
-def reconstruction_loss(A: ArrayLike, approx: CUR | Factors) -> Array:
+def reconstruction_loss(A: Matrix, approx: CUR | Factors) -> Array:
     """||A - approx||_F^2 / ||A||_F^2, one value for each matrix of a batch.
 
     It is accurate down to rounding level, and its value needs no m x n temporary. Where A is zero,
-    the denominator is taken as 1.
+    the denominator is taken as 1. If both sides exceed 1024, it is estimated from 512 probes for an
+    operator, and for a sparse matrix where the error is too small for the exact formula.
 
     Args:
-        A: an array of shape (..., m, n).
+        A: a matrix of shape (..., m, n).
         approx: a result of `cur` or its `factors`. To train the approximation, pass the factors.
 
     >>> from jaxcur import cur
@@ -37,7 +37,7 @@ def reconstruction_loss(A: ArrayLike, approx: CUR | Factors) -> Array:
     >>> round(float(reconstruction_loss(A, cur(A, 1))), 4)
     0.2
     """
-    A, factors = as_matrix(A), approx.factors if isinstance(approx, CUR) else approx
+    A, factors = as_input(A), approx.factors if isinstance(approx, CUR) else approx
     if not isinstance(factors, Factors):
         raise TypeError(f"approx must be a CUR or its factors, got {type(approx).__name__}.")
     if factors.shape != A.shape:
@@ -48,7 +48,7 @@ def reconstruction_loss(A: ArrayLike, approx: CUR | Factors) -> Array:
 
 
 def cur_loss(
-    A: ArrayLike,
+    A: Matrix,
     rank: int,
     key: Array | None = None,
     *,
@@ -66,30 +66,30 @@ def cur_loss(
     >>> [round(x, 4) for x in gradient.diagonal().tolist()]
     [-0.16, 0.32]
     """
-    A = as_matrix(A)
-    loss, status = _cur_loss(A, plan=Plan.checked(A.shape, rank, key, method, core, n_cols, n_rows))
+    A = as_input(A)
+    loss, status = _cur_loss(A, plan=Plan.checked(A, rank, key, method, core, n_cols, n_rows))
     raise_on_failure(status)
     return loss
 
 
-@on_arrays()
-def _reconstruction_loss(A: Dense, factors: Factors) -> tuple[Array, Array]:
+@on_inputs()
+def _reconstruction_loss(A: Operator, factors: Factors) -> tuple[Array, Array]:
     return poison(_loss(A, factors), A.status()), A.status()
 
 
-@on_arrays()
-def _cur_loss(A: Dense, plan: Plan) -> tuple[Array, Array]:
+@on_inputs()
+def _cur_loss(A: Operator, plan: Plan) -> tuple[Array, Array]:
     choice = plan.choose(A)
-    if isinstance(plan.core, Optimal) and plan.core.ridge is None:
+    if isinstance(A, Dense) and isinstance(plan.core, Optimal) and plan.core.ridge is None:
         loss, status = _optimal_loss(A.array, choice), choice.status
     else:
-        d = fit_core(A, choice, plan.core, plan.rank, plan.key, A.dtype)
+        d = fit_core(A, choice, plan.core, plan.rank, plan.key)
         loss, status = _loss(A, d.factors), d.info.status
     status = jnp.maximum(status, A.status())
     return poison(loss, status), status
 
 
-@on_arrays()
+@on_inputs()
 def loss_at_indices(A: Dense, rows: Array, cols: Array) -> Array:
     """`cur_loss` with the optimal core, at indices known to be in range."""
     return poison(_optimal_loss(A.array, Choice(rows, cols, A.status())), A.status())
@@ -100,10 +100,9 @@ def _denominator(A: Operator) -> Array:
     return jnp.where(total == 0, 1, total)
 
 
-def _loss(A: Dense, factors: Factors) -> Array:
-    unit = A.energies.unit
-    right = (factors.core / unit) @ factors.right
-    return residual_energy(A.array, 1 / unit, factors.left, right) / _denominator(A)
+def _loss(A: Operator, factors: Factors) -> Array:
+    missed, total, _ = misfit(A, factors, thorough=True)
+    return missed / jnp.where(total == 0, 1, total)
 
 
 @jax.custom_jvp

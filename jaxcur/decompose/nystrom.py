@@ -2,24 +2,23 @@
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike, DTypeLike
 
-from jaxcur.base.checks import as_count, as_key, as_matrix
-from jaxcur.base.numerics import epsilon
-from jaxcur.base.status import ErrorKind, Status, status_unless
-from jaxcur.cores.core import Fit
+from jaxcur.base.checks import as_count, as_key
+from jaxcur.base.status import ErrorKind, Status, finite_status, status_unless
+from jaxcur.cores.core import Cross, Fit
+from jaxcur.cores.error import probed_error
 from jaxcur.cores.factors import Factors
+from jaxcur.decompose.as_given import as_given
 from jaxcur.decompose.cur import assemble
 from jaxcur.decompose.result import CUR
 from jaxcur.linalg.basics import adjoint, divide, energy, root, take, unit_of
-from jaxcur.operators.dense import Dense
-from jaxcur.operators.entry import on_arrays
+from jaxcur.operators.entry import Matrix, as_input, on_inputs
+from jaxcur.operators.operator import Operator
 from jaxcur.select.random_pivots import cholesky_pivots, whitened_rows
 from jaxcur.select.selector import Choice
-from jaxcur.sketch.spectrum import Probes
 
 
-def nystrom(K: ArrayLike, rank: int, key: Array | None = None) -> CUR:
+def nystrom(K: Matrix, rank: int, key: Array | None = None) -> CUR:
     """K ~ C W^+ C^H, from `rank` landmarks drawn by accelerated randomly pivoted Cholesky.
 
     The result is a CUR whose rows and columns are the same. It is positive semidefinite by
@@ -34,39 +33,43 @@ def nystrom(K: ArrayLike, rank: int, key: Array | None = None) -> CUR:
     >>> bool(d.info.rel_error < 1e-3)
     True
     """
-    K = as_matrix(K, "K")
+    given, K = K, as_input(K, "K")
     if K.shape[-1] != K.shape[-2]:
         raise ValueError(f"K must be square, got shape {K.shape}.")
-    return _nystrom(
-        K, key=as_key(key), rank=as_count(rank, "rank", K.shape[-1]), dtype=K.dtype
-    ).check()
+    d = _nystrom(K, key=as_key(key), rank=as_count(rank, "rank", K.shape[-1]))
+    return as_given(d, given, None, distinct=True).check()
 
 
-@on_arrays("rank", "dtype")
-def _nystrom(K: Dense, key: Array | None, rank: int, dtype: DTypeLike) -> CUR:
-    own = lax.stop_gradient(jnp.diagonal(K.array).real)
+@on_inputs("rank")
+def _nystrom(K: Operator, key: Array | None, rank: int) -> CUR:
+    own = lax.stop_gradient(K.diagonal().real)
     unit = unit_of(own)
     own /= unit
     landmarks = cholesky_pivots(K.frozen(), own, unit, rank, key)
-    R = K.rows(landmarks) / unit
+    cross = Cross.of(K, landmarks, landmarks, None)
+    R = cross.R / unit
     W = take(R, landmarks, 1)
     # Entries that were rounded to half precision are that far from semidefinite.
-    rounding = float(jnp.finfo(dtype).eps) if jnp.issubdtype(dtype, jnp.inexact) else epsilon(R)
+    rounding = float(jnp.finfo(K.given_dtype).eps)
     F = whitened_rows(R, (W + adjoint(W)) / 2, 4 * rounding * take(own, landmarks))
 
     slack = max(1e-2, 4 * rounding**0.5) * own.max()
     definite = (own - energy(F, 0) >= -slack).all() & (
-        abs(R - K.T.rows(landmarks).conj() / unit) <= slack
+        abs(R - cross.Ct.conj() / unit) <= slack
     ).all()
-    status = jnp.where(
-        K.status() == Status.OK, status_unless(definite, Status.NOT_DEFINITE), K.status()
-    )
-    missed = Probes.of(K, key, 32).residuals(F.conj(), F * (unit / K.energies.unit)).sum()
+    finite = jnp.maximum(K.status(), finite_status(own, R))
+    status = jnp.where(finite == Status.OK, status_unless(definite, Status.NOT_DEFINITE), finite)
+    factors = Factors(adjoint(F), unit * jnp.eye(rank, dtype=F.dtype), F)
+    if K.error_kind is ErrorKind.EXACT:
+        missed = K.probes(key, 32).residuals(F.conj(), F * (unit / K.energies.unit)).sum()
+        rel_error = root(divide(missed, K.energies.rows.sum()))
+    else:
+        rel_error = probed_error(K, factors)
     fit = Fit(
-        Factors(adjoint(F), unit * jnp.eye(rank, dtype=F.dtype), F),
-        rel_error=root(divide(missed, K.energies.rows.sum())),
-        error_kind=ErrorKind.ESTIMATE,
+        factors,
+        rel_error=rel_error,
+        error_kind=max(K.error_kind, ErrorKind.ESTIMATE),
         rank=(energy(F, 1) > 0).sum(dtype=jnp.int32),
         status=status,
     )
-    return assemble(K, Choice(landmarks, landmarks, status), fit, dtype)
+    return assemble(K, Choice(landmarks, landmarks, status), cross, fit)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -14,6 +15,7 @@ from jaxcur.base.pytree import pytree
 from jaxcur.base.status import ErrorKind, Status, raise_on_failure
 from jaxcur.cores.explicit import explicit_core, product_epsilons
 from jaxcur.cores.factors import Factors
+from jaxcur.operators.formats import densified, is_sparse, swapped
 
 
 @pytree
@@ -40,16 +42,16 @@ class CUR:
     """A ~ C @ U @ R. Multiply with `d @ x`, `x @ d` or `d.to_dense()`, which never form U.
 
     Attributes:
-        C: exactly A[:, cols].
-        R: exactly A[rows].
+        C: exactly A[:, cols], and sparse if A is.
+        R: exactly A[rows], likewise.
         cols, rows: int32 indices.
         col_mask, row_mask: false where an index is only padding.
         factors: the same approximation, as a pytree of floats.
         info: its error, rank and status.
     """
 
-    C: Array
-    R: Array
+    C: Any
+    R: Any
     cols: Array
     rows: Array
     col_mask: Array
@@ -77,14 +79,16 @@ class CUR:
                 take it. A number format, such as "bfloat16", means the same on every platform.
         """
         masks = self.col_mask, self.row_mask
-        return explicit_core(self.C, self.R, masks, self.factors, product_epsilons(precision))
+        return explicit_core(
+            densified(self.C), densified(self.R), masks, self.factors, product_epsilons(precision)
+        )
 
     @property
     def T(self) -> CUR:
         """The decomposition of A's transpose."""
         return CUR(
-            C=self.R.mT,
-            R=self.C.mT,
+            C=swapped(self.R),
+            R=swapped(self.C),
             cols=self.rows,
             rows=self.cols,
             col_mask=self.row_mask,
@@ -109,7 +113,12 @@ class CUR:
         sizes = tuple(int(mask.sum(-1).max()) for mask in masks)
         used = (core != 0).reshape(-1, *core.shape[-2:]).any(0)
         inner = (max(len(np.trim_zeros(used.any(axis), "b")), 1) for axis in (1, 0))
-        return self._cut(*sizes, *inner)
+        if not is_sparse(self.C):
+            return self._cut(*sizes, *inner)
+        cut = dataclasses.replace(self, C=self.factors.left, R=self.factors.right)._cut(
+            *sizes, *inner
+        )
+        return dataclasses.replace(cut, C=self.C[..., : sizes[0]], R=self.R[..., : sizes[1], :])
 
     @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
     def _cut(self, n_cols: int, n_rows: int, height: int, width: int) -> CUR:
@@ -141,8 +150,9 @@ class CUR:
         n_rows, n = self.R.shape[-2:]
         size = f"{m} x {n} {self.C.dtype}" + (f", batch {tuple(batch)}" if batch else "")
         lines = [f"CUR of {size}: {_counted(n_cols, 'column')}, {_counted(n_rows, 'row')}"]
+        known = jax.tree.leaves((self.info, self.rows, self.cols))
         if all(
-            isinstance(x, Array | np.ndarray) and not isinstance(x, jax.core.Tracer) for x in leaves
+            isinstance(x, Array | np.ndarray) and not isinstance(x, jax.core.Tracer) for x in known
         ):
             lines += _describe(self.info)
             if not batch:

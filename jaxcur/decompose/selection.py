@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcur.base.checks import as_count, as_indices, as_matrix
+from jaxcur.base.checks import as_count, as_indices
 from jaxcur.base.status import poison, raise_on_failure, settings_status
-from jaxcur.operators.entry import on_arrays
+from jaxcur.operators.entry import Matrix, as_input, on_inputs
 from jaxcur.operators.operator import Operator
 from jaxcur.select import Greedy, RidgeGreedy, Selector, as_selector
 from jaxcur.select.guided import Guidance, choose_guided
@@ -17,7 +17,7 @@ from jaxcur.select.selector import Selection
 
 
 def select_columns(
-    A: ArrayLike,
+    A: Matrix,
     count: int,
     key: Array | None = None,
     *,
@@ -31,7 +31,7 @@ def select_columns(
     """Choose `count` columns C that make ||A - C C^+ A||_F small.
 
     Args:
-        A: an array of shape (..., m, n).
+        A: a matrix of shape (..., m, n).
         count: how many, those in `keep` included.
         key, method: as in `cur`.
         rank: the dimension of the subspace to aim at. Pivoting methods aim at no less than `count`,
@@ -52,7 +52,7 @@ def select_columns(
 
 
 def select_rows(
-    A: ArrayLike,
+    A: Matrix,
     count: int,
     key: Array | None = None,
     *,
@@ -71,9 +71,9 @@ def select_rows(
 
 
 def _checked(
-    A: ArrayLike, count: int, key: Any, rank: int | None, method: Any, options: Any, axis: int
+    A: Matrix, count: int, key: Any, rank: int | None, method: Any, options: Any, axis: int
 ) -> Selection:
-    A = as_matrix(A)
+    A = as_input(A)
     selector, key = as_selector(method, key)
     guidance = _as_guidance(A.shape, axis, *options)
     kept, avoided = (0 if indices is None else indices.shape[-1] for indices in guidance[:2])
@@ -120,7 +120,7 @@ def _as_guidance(
     return Guidance(keep, avoid, costs, target)
 
 
-@on_arrays("count", "rank", "axis")
+@on_inputs("count", "rank", "axis")
 def _select(
     A: Operator,
     guidance: Guidance,
@@ -131,6 +131,7 @@ def _select(
     axis: int,
 ) -> Selection:
     A, guidance, selector = jax.lax.stop_gradient((A if axis == -1 else A.T, guidance, selector))
+    A = selector.prepared(A, count, key)
     if jax.tree.leaves(guidance):
         chosen = choose_guided(A, selector, guidance, count, rank, key)
     else:

@@ -12,33 +12,38 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
-from jaxcur.base.checks import as_count, as_matrix, check_non_negative
+from jaxcur.base.checks import as_count, check_non_negative
 from jaxcur.base.numerics import epsilon
 from jaxcur.base.status import ErrorKind, Status, raise_on_failure, settings_status, status_unless
 from jaxcur.cores.core import Cross, Fit
+from jaxcur.cores.error import misfit
 from jaxcur.cores.factors import Factors
 from jaxcur.cores.optimal import TwoSidedFit, fit_both
+from jaxcur.decompose.as_given import as_given, as_nse
 from jaxcur.decompose.cur import assemble
 from jaxcur.decompose.result import CUR
-from jaxcur.linalg.basics import adjoint, divide, energy, rarely, squared, take
-from jaxcur.linalg.norms import residual_energy
+from jaxcur.linalg.basics import adjoint, divide, energy, squared, take
 from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.linalg.regression import removal_order
-from jaxcur.operators.dense import Dense
-from jaxcur.operators.entry import on_arrays
+from jaxcur.operators.blocks import Blocks
+from jaxcur.operators.entry import Matrix, as_input, is_traced, on_inputs
+from jaxcur.operators.operator import Operator, Source
+from jaxcur.operators.probes import Misfit
 from jaxcur.select import LU, Selector, as_selector
 from jaxcur.select.selector import Choice
+from jaxcur.sketch.mixing import shortened
 
 
 def cur_to_tolerance(
-    A: ArrayLike,
+    A: Matrix,
     rtol: ArrayLike,
     key: Array | None = None,
     *,
     max_rank: int | None = None,
     method: str | Selector = "auto",
+    nse: int | None = None,
 ) -> CUR:
     """A CUR, of a rank that it finds, with ||A - C U R||_F <= rtol ||A||_F. That error is measured.
 
@@ -47,9 +52,9 @@ def cur_to_tolerance(
     `d.info.errors[k]` is the error with the first k rows and columns.
 
     Args:
-        A: an array of shape (..., m, n). A batch is padded to its largest rank.
+        A: a matrix of shape (..., m, n). A batch is padded to its largest rank.
         rtol: the tolerance. It may be traced.
-        key, method: as in `cur`.
+        key, method, nse: as in `cur`.
         max_rank: the most rows and columns. Static, and required under a trace.
 
     Raises:
@@ -60,26 +65,30 @@ def cur_to_tolerance(
     >>> d.C.shape, bool(d.info.rel_error <= 0.1)
     ((8, 4), True)
     """
-    A = as_matrix(A)
+    given, A, nse = A, as_input(A), as_nse(nse)
     if rtol is None:
         raise TypeError("rtol must be a finite real scalar of at least 0, got None.")
     check_non_negative(rtol, "rtol")
     selector, key = as_selector(method, key)
-    limit = min(*A.shape[-2:], A.size if max_rank is None else as_count(max_rank, "max_rank"))
+    limit = min(*A.shape[-2:], A.shape[-1] if max_rank is None else as_count(max_rank, "max_rank"))
 
-    # A closed-over A is concrete under jit too, but nothing computed from it is.
-    if any(isinstance(x, jax.core.Tracer) for x in (A, rtol, key, jnp.zeros(()))):
+    if is_traced(A, rtol, key):
         if max_rank is None:
             raise TypeError("max_rank is required under jit, vmap or grad, since it sets shapes.")
-        options = {"capacity": limit, "reorder": True, "dtype": A.dtype}
-        return _at_capacity(A, key=key, rtol=rtol, selector=selector, **options)
-    return _grow(A, float(rtol), selector, key, limit)  # type: ignore[arg-type]
+        d = _at_capacity(A, key=key, rtol=rtol, selector=selector, capacity=limit, reorder=True)
+        return as_given(d, given, nse, distinct=False)
+    d = _grow(A, float(rtol), selector, key, limit)  # type: ignore[arg-type]
+    return as_given(d, given, nse, distinct=False).check()
 
 
-def _grow(A: Array, rtol: float, selector: Selector, key: Array | None, limit: int) -> CUR:
+def _grow(A: Array | Source, rtol: float, selector: Selector, key: Array | None, limit: int) -> CUR:
     """Quick runs scout ahead until the rank is in sight. Then the chosen method runs."""
-    capacity = min(16 if A.size < 2**21 else 32, limit)  # about what it costs to read A
-    while capacity < limit:
+    capacity = min(16 if math.prod(A.shape) < 2**21 else 32, limit)  # about what it costs to read A
+    scouted = A
+    if isinstance(A, Blocks):
+        A = A.kept_open()
+        scouted = _sketch_to_scout(scouted, key=key, selector=selector)
+    while capacity < min(limit, scouted.shape[-2]):
         errors, status = jax.device_get(_scout(A, key=key, capacity=capacity))
         raise_on_failure(status)
         seen, capacity = capacity, _next_capacity(errors, rtol, limit)
@@ -88,7 +97,7 @@ def _grow(A: Array, rtol: float, selector: Selector, key: Array | None, limit: i
 
     while True:
         # A large capacity is close to the rank, so reordering it would cost much and gain little.
-        options = {"capacity": capacity, "reorder": capacity <= 256, "dtype": A.dtype}
+        options = {"capacity": capacity, "reorder": capacity <= 256}
         d = _at_capacity(A, key=key, rtol=rtol, selector=selector, **options)
         errors, status = jax.device_get((d.info.errors, d.info.status))
         raise_on_failure(np.where(status == Status.UNREACHED, Status.OK, status))
@@ -134,23 +143,31 @@ def _next_capacity(errors: np.ndarray, rtol: float, limit: int) -> int:
     return _rounded(seen * min(math.sqrt((1 + halves / 2) * 2**halves), 4), limit)
 
 
-@on_arrays("capacity")
-def _scout(A: Dense, key: Array | None, capacity: int) -> tuple[Array, Array]:
+@on_inputs()
+def _sketch_to_scout(A: Operator, key: Array | None, selector: Selector) -> Array:
+    """One pass, which gives a sketch tall enough to show the rank and to choose the columns."""
+    height = max(min(2**25 // A.shape[1], 2048), 256)
+    return shortened(selector.prepared(A, height, key), height, key).to_dense()
+
+
+@on_inputs("capacity")
+def _scout(A: Operator, key: Array | None, capacity: int) -> tuple[Array, Array]:
+    A = A.with_products(capacity, key)
     choice = LU().choose_both(A, capacity, capacity, capacity, key)
     both = fit_both(A, Cross.of(A, choice.rows, choice.cols, None))
-    return _prefix_errors(A, both.core, _missed(A, both)), A.status()
+    return _prefix_errors(A, both.core, *_missed(A, both, thorough=False)[:2]), A.status()
 
 
-@on_arrays("capacity", "reorder", "dtype")
+@on_inputs("capacity", "reorder")
 def _at_capacity(
-    A: Dense,
+    A: Operator,
     key: Array | None,
     rtol: Any,
     selector: Selector,
     capacity: int,
     reorder: bool,
-    dtype: DTypeLike,
 ) -> CUR:
+    A = selector.prepared(A, capacity, key)
     rank = min(selector.default_rank(capacity), capacity)
     choice = selector.choose_both(A.frozen(), capacity, capacity, rank, key)
     cross = Cross.of(A, choice.rows, choice.cols, choice.column_fit)
@@ -160,25 +177,25 @@ def _at_capacity(
     row_order, to_right = _best_first((cross.R / unit) @ adjoint(Qr), both.core.T, reorder)
     core = to_left.conj() @ both.core @ adjoint(to_right)
 
-    missed = _missed(*lax.stop_gradient((A, both)))
+    missed, total, doubt = _missed(*lax.stop_gradient((A, both)), thorough=True)
     missed += energy(lax.stop_gradient(both.core - to_left.T @ core @ to_right) / unit)
-    errors = _prefix_errors(A, lax.stop_gradient(core), missed)
+    errors = _prefix_errors(A, lax.stop_gradient(core), missed, total)
     # The margin covers the rounding of the errors, and of the user's own product.
-    meets = errors * 1.001 + 2 * epsilon(errors) * (errors > 0) <= rtol
+    at_worst = _prefix_errors(A, lax.stop_gradient(core), missed + 4 * doubt, total)
+    meets = at_worst * 1.001 + 2 * epsilon(errors) * (errors > 0) <= rtol
     found = jnp.where(meets.any(), jnp.maximum(jnp.argmax(meets), 1), capacity)
     mask = jnp.arange(capacity) < found
-    rows, cols = (
-        jnp.where(mask, ordered, ordered[0])
-        for ordered in (take(choice.rows, row_order), take(choice.cols, col_order))
-    )
+    row_order, col_order = (jnp.where(mask, order, order[0]) for order in (row_order, col_order))
+    rows, cols = take(choice.rows, row_order), take(choice.cols, col_order)
+    cross = Cross(rows, cols, take(cross.R, row_order), take(cross.Ct, col_order))
     fit = Fit(
         Factors((to_left @ Qc).T, core * mask * mask[:, None], to_right @ Qr),
         rel_error=errors[found],
-        error_kind=ErrorKind.EXACT,
+        error_kind=jnp.maximum(A.error_kind, ErrorKind.ESTIMATE * (doubt > 0)),
         rank=jnp.minimum(found, jnp.minimum(both.columns.rank, both.rows.rank)).astype(jnp.int32),
         status=jnp.maximum(A.status(), settings_status((rtol, selector))),
     )
-    d = assemble(A, Choice(rows, cols, choice.status, None, mask, mask), fit, dtype)
+    d = assemble(A, Choice(rows, cols, choice.status, None, mask, mask), cross, fit)
     status = jnp.where(
         d.info.status == Status.OK, status_unless(meets.any(), Status.UNREACHED), d.info.status
     )
@@ -193,22 +210,26 @@ def _best_first(chosen: Array, core: Array, reorder: bool) -> tuple[Array, Array
     return order, orthonormalize(take(chosen, order)).vectors
 
 
-def _missed(A: Dense, both: TwoSidedFit) -> Array:
-    """The squared error in A's unit: by Pythagoras, or if that cancels by one more pass."""
-    unit, total = A.energies.unit, A.energies.rows.sum()
-    core = both.core / unit
-    missed = total - energy(core)
+def _missed(A: Operator, both: TwoSidedFit, *, thorough: bool) -> Misfit:
+    """By Pythagoras, or if that cancels by reading A once more."""
+    if A.error_kind is not ErrorKind.EXACT:
+        return misfit(A, both.factors, thorough=thorough)
+    total = A.energies.rows.sum()
+    missed = total - energy(both.core / A.energies.unit)
 
-    def measured(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        core = state[1]
-        return residual_energy(A.array, 1 / unit, both.factors.left, core @ both.rows.vectors), core
+    # The core goes through the loop's state, or XLA would hoist the pass out and always run it.
+    def measured(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        found = misfit(A, both._replace(core=state[0]).factors, thorough=thorough)
+        return state[0], found.missed, found.doubt + state[2]
 
-    return rarely(missed < 3e4 * epsilon(total) * total, measured, (missed, core))[0]
+    cancels = missed < 3e4 * epsilon(total) * total
+    _, missed, doubt = A.repeat(cancels.astype(int), measured, (both.core, missed, 0 * missed))
+    return Misfit(missed, total, doubt)
 
 
-def _prefix_errors(A: Dense, core: Array, missed: Array) -> Array:
+def _prefix_errors(A: Operator, core: Array, missed: Array, total: Array) -> Array:
     """The relative error with the first 0, 1, 2, ... rows and columns."""
     squares = squared(core / A.energies.unit)
     shells = jnp.tril(squares).sum(1) + jnp.triu(squares, 1).sum(0)
     tails = jnp.cumsum(jnp.append(shells, missed)[::-1])[::-1]
-    return jnp.sqrt(divide(tails, lax.stop_gradient(A.energies.rows.sum())))
+    return jnp.sqrt(divide(tails, lax.stop_gradient(total)))

@@ -5,6 +5,7 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcur.base import loops
 from jaxcur.linalg.basics import adjoint, argmax, diagonal, divide, energy, inner, take
 from jaxcur.linalg.cholesky import inverse_cholesky
 
@@ -59,5 +60,5 @@ def dual_set(
         stride * math.sqrt(steps * len(U)) * jnp.eye(len(U), dtype=U.dtype),
         jnp.ones(n, bool),
     )
-    chosen, weights = lax.scan(step, start, length=steps)[1]
+    chosen, weights = loops.scan(step, start, length=steps)[1]
     return chosen, weights * (g / steps)

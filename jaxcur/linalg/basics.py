@@ -8,6 +8,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxcur.base import loops
+
 Tree = TypeVar("Tree")
 
 
@@ -96,7 +98,7 @@ def skinny_product(X: Array, Y: Array) -> Array:
 
 def rarely(needed: Array, redo: Callable[[Tree], Tree], value: Tree) -> Tree:
     """`redo(value)` if needed, else `value`. Unlike `cond`, it is skipped under vmap too."""
-    state = lax.while_loop(
+    state = loops.while_loop(
         lambda state: state[0], lambda state: (state[0] & False, redo(state[1])), (needed, value)
     )
     return state[1]

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
+from jax.custom_derivatives import zero_from_primal
 
+from jaxcur.base import loops
 from jaxcur.base.numerics import epsilon, full_precision
 from jaxcur.linalg.basics import adjoint, diagonal, energy, even_blocks, rarely, take
 
@@ -43,7 +44,7 @@ def _inverse_cholesky_jvp(
     W, resolved = inverse_cholesky(*primals, noise)
     kept = W * resolved[:, None]
     dW = -correction(kept @ tangents[0] @ adjoint(kept)) @ kept
-    return (W, resolved), (dW, np.zeros(len(W), jax.dtypes.float0))
+    return (W, resolved), (dW, zero_from_primal(resolved))
 
 
 class _Limits(NamedTuple):
@@ -93,7 +94,7 @@ def _by_loops(G: Array, limits: _Limits) -> tuple[Array, Array]:
         )
         return done, (rows, resolved)
 
-    W, resolved = lax.scan(add_block, jnp.zeros_like(G), jnp.arange(blocks) * length)[1]
+    W, resolved = loops.scan(add_block, jnp.zeros_like(G), jnp.arange(blocks) * length)[1]
     return W.reshape(G.shape)[:size, :size], resolved.ravel()[:size]
 
 
@@ -110,7 +111,7 @@ def _eliminate(G: Array, rows: Array, limits: _Limits) -> tuple[Array, Array]:
         return tableau, take(tableau, j + 1)
 
     tableau = jnp.concatenate([G, rows], axis=1)
-    tableau, _ = lax.fori_loop(0, size - 1, step, (tableau, tableau[0]))
+    tableau, _ = loops.fori_loop(size - 1, step, (tableau, tableau[0]))
     pivots, rows = diagonal(tableau), tableau[:, size:]
     resolved = limits.passed(pivots, rows)
     return rows * lax.rsqrt(jnp.where(resolved, pivots, 1))[:, None], resolved

@@ -2,8 +2,9 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
+from jaxcur.base import loops
 from jaxcur.linalg.basics import adjoint, divide, energy, squared
 
 
@@ -27,5 +28,5 @@ def lloyd(X: Array, centres: Array, steps: int, *, lines: bool) -> tuple[Array, 
         weights = members * products if lines else divide(members, members.sum(1, keepdims=True))
         return jnp.where(members.any(1), unit(X @ adjoint(weights)), centres)
 
-    centres = lax.fori_loop(0, steps, step, unit(centres))
+    centres = loops.fori_loop(steps, step, unit(centres))
     return assign(centres)[0], centres

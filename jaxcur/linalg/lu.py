@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxcur.base.numerics import full_precision
+from jaxcur.base import loops
+from jaxcur.base.numerics import compiled, full_precision
 from jaxcur.linalg.basics import argmax, divide, even_blocks, take, unit_of
 
 _LARGEST_UNBLOCKED = 40
@@ -14,6 +15,7 @@ _PANEL = 13  # rows; XLA splits the update of a larger panel among threads, at a
 _Elimination = tuple[Array, Array, Array, Array]
 
 
+@compiled()
 def lu_pivots(X: Array) -> Array:
     """One distinct column for each row of X: where that row's residual is largest."""
     X = lax.stop_gradient(X * (1 / unit_of(X)))
@@ -37,7 +39,7 @@ def _pivots_by_loops(X: Array) -> Array:
     count, n = X.shape
     free = jnp.ones(n, bool)
     if count <= _LARGEST_UNBLOCKED:
-        return _pivot_panel(X, free)[2]
+        return pivot_panel(X, free)[2]
 
     # Left-looking: a panel is reduced by all earlier ones in one product, when its turn comes.
     panels, height = even_blocks(count, _PANEL)
@@ -47,7 +49,7 @@ def _pivots_by_loops(X: Array) -> Array:
     def add_panel(i: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
         reduced, inverse, free, pivots = state  # inverse is that of reduced[:, pivots]
         panel = take(by_panel, i)
-        panel, free, found = _pivot_panel(panel - take(panel, pivots, 1) @ inverse @ reduced, free)
+        panel, free, found = pivot_panel(panel - take(panel, pivots, 1) @ inverse @ reduced, free)
         start = i * height
         reduced = lax.dynamic_update_slice_in_dim(reduced, panel, start, 0)
         new_columns = jnp.arange(size)[:, None] == start + jnp.arange(height)
@@ -60,11 +62,12 @@ def _pivots_by_loops(X: Array) -> Array:
         )
 
     empty = jnp.zeros((size, n), X.dtype), jnp.zeros((size, size), X.dtype)
-    *_, pivots = lax.fori_loop(0, panels, add_panel, (*empty, free, jnp.zeros(size, jnp.int32)))
+    start: tuple[Array, ...] = *empty, free, jnp.zeros(size, jnp.int32)
+    *_, pivots = loops.fori_loop(panels, add_panel, start)
     return pivots[:count]
 
 
-def _pivot_panel(panel: Array, free: Array) -> tuple[Array, Array, Array]:
+def pivot_panel(panel: Array, free: Array) -> tuple[Array, Array, Array]:
     """Gauss-Jordan elimination, which leaves the identity in the pivots' columns."""
     height, n = panel.shape
 
@@ -79,7 +82,7 @@ def _pivot_panel(panel: Array, free: Array) -> tuple[Array, Array, Array]:
         return (panel, column, divide(row, take(row, j)), free & (jnp.arange(n) != j)), j
 
     start = panel, jnp.zeros(height, panel.dtype), jnp.zeros(n, panel.dtype), free
-    (panel, column, row, free), pivots = lax.scan(step, start, jnp.arange(height))
+    (panel, column, row, free), pivots = loops.scan(step, start, jnp.arange(height))
     return panel - column[:, None] * row, free, pivots
 
 
@@ -94,4 +97,4 @@ def complete_pivots(X: Array, count: int) -> Array:
         residual -= divide(column, take(column, i))[:, None] * take(residual, i)
         return (residual, free.at[j].set(False)), j
 
-    return lax.scan(step, (X / unit_of(X), jnp.ones(X.shape[1], bool)), length=count)[1]
+    return loops.scan(step, (X / unit_of(X), jnp.ones(X.shape[1], bool)), length=count)[1]

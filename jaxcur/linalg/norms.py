@@ -18,6 +18,10 @@ class Energies(NamedTuple):
     rows: Array
     columns: Array
 
+    @property
+    def T(self) -> "Energies":
+        return Energies(self.unit, self.columns, self.rows)
+
 
 def energy_in_place(X: Array, axis: int) -> Array:
     """The sum of |X|^2 along an axis, fused with whatever computes X."""

@@ -2,14 +2,15 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
+from jax.custom_derivatives import zero_from_primal
 
-from jaxcur.base.numerics import epsilon, full_precision
+from jaxcur.base import loops
+from jaxcur.base.numerics import compiled, epsilon, full_precision
 from jaxcur.linalg.basics import adjoint, diagonal, energy, in_square_units, squared, unit_of
 from jaxcur.linalg.cholesky import correction, inverse_cholesky
 
@@ -29,6 +30,7 @@ class Basis(NamedTuple):
     rank: Array
 
 
+@compiled("slack")
 def orthonormalize(X: Array, ridge: Array | None = None, *, slack: float = TIGHT) -> Basis:
     """Gram-Schmidt on the rows of X, at any scale.
 
@@ -44,6 +46,7 @@ def orthonormalize(X: Array, ridge: Array | None = None, *, slack: float = TIGHT
     return basis._replace(transform=basis.transform / unit)
 
 
+@compiled()
 def whiten(X: Array) -> Array:
     """Roughly (X X^H + I)^(-1/2) X, up to a rotation, for an X whose squares are in range."""
     return _orthonormalize(X, jnp.ones((), X.real.dtype), ROUGH).vectors
@@ -95,7 +98,7 @@ def _orthonormalize(X: Array, ridge: Array | None, slack: float) -> Basis:
         jnp.zeros(count, bool),
         jnp.int32(_MOST_PASSES),
     )
-    end = lax.while_loop(lambda state: state.passes_left > 0, another_pass, start)
+    end = loops.while_loop(lambda state: state.passes_left > 0, another_pass, start)
     blur = energy(end.transform, 1) * end.lengths.max() * (2 * _noise(X)) ** 2
     rank = jnp.sum(end.resolved & (blur < 1), dtype=jnp.int32)
     return Basis(end.vectors, end.transform, rank)
@@ -115,5 +118,4 @@ def _orthonormalize_jvp(
     if d_ridge is not None:
         drift += (d_ridge * W) @ adjoint(W)
     T = correction(drift)
-    no_change: Any = np.zeros((), jax.dtypes.float0)
-    return basis, Basis(moved - T @ Q, -T @ W, no_change)
+    return basis, Basis(moved - T @ Q, -T @ W, zero_from_primal(basis.rank))

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
+from jaxcur.base import loops
+from jaxcur.base.numerics import compiled
 from jaxcur.linalg.basics import argmax, divide, energy, take, unit_of
 
 
@@ -51,7 +53,7 @@ def pivot(
         return (residual * free, free, new if groups is None else new & (groups != groups[j])), j
 
     start: tuple[Array, ...] = X, jnp.ones(n, bool), jnp.ones(n, bool)
-    return lax.scan(step, start, jnp.arange(count))[1]
+    return loops.scan(step, start, jnp.arange(count))[1]
 
 
 def longest(residual: Array, outside: Array) -> Array:
@@ -59,6 +61,7 @@ def longest(residual: Array, outside: Array) -> Array:
     return energy(residual, 0) + outside
 
 
+@compiled("count")
 def qr_pivots(X: Array, count: int) -> Array:
     """The first pivots of column-pivoted QR."""
     return pivot(X / unit_of(X), count, longest)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcur.base import loops
 from jaxcur.base.numerics import epsilon
 from jaxcur.linalg.basics import (
     adjoint,
@@ -100,10 +101,10 @@ def backward_elimination(P: Array, W: Array) -> tuple[Array, Array]:
 
         U, V = (jnp.zeros_like(X, shape=(height, X.shape[1])) for X in (P, W))
         start = _Panel(U, V, diagonal(P), energy(W, 1), present)
-        panel, removed = lax.scan(remove, start, jnp.arange(height))
+        panel, removed = loops.scan(remove, start, jnp.arange(height))
         U, V = panel.of_inverse, panel.of_weights
         return (P - U.T @ U, W - U.T @ V, panel.present), removed
 
     start: tuple[Array, ...] = P, W, jnp.ones_like(P, bool, shape=n)
-    order, costs = lax.scan(remove_panel, start, length=panels)[1]
+    order, costs = loops.scan(remove_panel, start, length=panels)[1]
     return order.ravel()[:n], costs.ravel()[:n]

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
-from jaxcur.base.numerics import epsilon, full_precision
+from jaxcur.base.numerics import compiled, epsilon, full_precision
 from jaxcur.linalg.basics import adjoint, divide, unit_of
 
 SVD = tuple[Array, Array, Array]
@@ -51,6 +51,7 @@ def _svd_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[SVD, SVD]:
     return (U, values, Vh), (dU, jnp.diagonal(P).real * unit, adjoint(dV))
 
 
+@compiled("most")
 def leading_projectors(M: Array, most: int, rtol: Array | float = 0) -> tuple[Array, Array]:
     """Projectors onto the left and right singular vectors of M's `most` largest singular values.
 

@@ -3,6 +3,8 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcur.base import loops
+from jaxcur.base.numerics import compiled
 from jaxcur.linalg.basics import argmax, divide, energy, put, take
 from jaxcur.linalg.orthonormal import orthonormalize
 
@@ -13,11 +15,17 @@ def _coefficients(X: Array, chosen: Array) -> Array:
     return W.T @ Q.conj() @ X
 
 
+@compiled()
 def maxvol(X: Array, chosen: Array, bound: Array | float) -> Array:
     """Swap columns until no entry of X[:, chosen]^-1 X exceeds `bound` (Goreinov et al., 2010).
 
     For such an X, that is also the condition of strong rank-revealing QR.
     """
+    return improve_volume(_coefficients(X, chosen), chosen, bound)[0]
+
+
+def improve_volume(B: Array, chosen: Array, bound: Array | float) -> tuple[Array, Array]:
+    """`maxvol` from B = X[:, chosen]^-1 X. Returns the columns and their B."""
 
     def largest(B: Array, chosen: Array) -> Array:
         return abs(B).max(0).at[chosen].set(0)
@@ -34,7 +42,8 @@ def maxvol(X: Array, chosen: Array, bound: Array | float) -> Array:
         B, chosen, swaps = state
         return (largest(B, chosen).max() > bound) & (swaps < 100 + 10 * len(B))
 
-    return lax.while_loop(improvable, swap, (_coefficients(X, chosen), chosen, jnp.int32(0)))[1]
+    B, chosen, _ = loops.while_loop(improvable, swap, (B, chosen, jnp.int32(0)))
+    return chosen, B
 
 
 def extend_volume(X: Array, chosen: Array, count: int) -> Array:
@@ -50,4 +59,4 @@ def extend_volume(X: Array, chosen: Array, count: int) -> Array:
         return (B - (shrink * column)[:, None] * (column.conj() @ B), free.at[j].set(False)), j
 
     start = _coefficients(X, chosen), jnp.ones_like(X, bool, shape=X.shape[1]).at[chosen].set(False)
-    return jnp.concatenate([chosen, lax.scan(add, start, length=count - len(chosen))[1]])
+    return jnp.concatenate([chosen, loops.scan(add, start, length=count - len(chosen))[1]])

@@ -5,9 +5,10 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
+from jaxcur.base import loops
 from jaxcur.base.pytree import pytree
 from jaxcur.decompose.selection import select_columns
 from jaxcur.nn.matrix import as_weight
@@ -52,7 +53,7 @@ class SoftSelector:
             rest = jnp.log(jnp.maximum(1 - weights, 1e-6))
             return left + jnp.where(weights < 1 - 1e-6, rest, -1e9), weights
 
-        return lax.scan(draw, jnp.zeros_like(logits[0]), logits)[1]
+        return loops.scan(draw, jnp.zeros_like(logits[0]), logits)[1]
 
     def indices(self) -> Array:
         """The distinct int32 columns that `weights` tends to, without noise, as it cools."""
@@ -61,7 +62,7 @@ class SoftSelector:
             j = jnp.argmax(jnp.where(free, row, -jnp.inf)).astype(jnp.int32)
             return free.at[j].set(False), j
 
-        return lax.scan(draw, jnp.ones(self.logits.shape[1], bool), self.logits)[1]
+        return loops.scan(draw, jnp.ones(self.logits.shape[1], bool), self.logits)[1]
 
     def apply(
         self, x: ArrayLike, temperature: ArrayLike | None = None, key: Array | None = None

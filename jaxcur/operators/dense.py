@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +13,10 @@ from jax import Array, lax
 from jaxcur.base.numerics import working_dtype
 from jaxcur.base.pytree import pytree, static
 from jaxcur.linalg.basics import take, transposed
-from jaxcur.linalg.norms import Energies, energies
+from jaxcur.linalg.norms import Energies, energies, residual_energy
 from jaxcur.linalg.sparse_rows import SparseRows, sum_rows
-from jaxcur.operators.operator import Operator
+from jaxcur.operators.operator import Access, Operator
+from jaxcur.operators.probes import Misfit
 
 
 @pytree
@@ -23,13 +25,17 @@ class Dense(Operator):
 
     array: Array
     measured: Energies
+    stored: np.dtype | None = static(default=None)
     flipped: bool = static(default=False)
+
+    access: ClassVar[Access] = Access.ARRAY
 
     @classmethod
     def of(cls, array: Array) -> Dense:
         """Wrap an array. Under jit, norms that go unused are never computed."""
+        stored = array.dtype if jnp.issubdtype(array.dtype, jnp.inexact) else None
         array = array.astype(working_dtype(array.dtype))
-        return cls(array, energies(array))
+        return cls(array, energies(array), stored)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -41,16 +47,27 @@ class Dense(Operator):
         return self.array.dtype
 
     @property
+    def given_dtype(self) -> np.dtype:
+        return self.dtype if self.stored is None else self.stored
+
+    @property
     def T(self) -> Dense:
         return dataclasses.replace(self, flipped=not self.flipped)
 
     @property
     def energies(self) -> Energies:
-        unit, rows, columns = self.measured
-        return Energies(unit, columns, rows) if self.flipped else self.measured
+        return self.measured.T if self.flipped else self.measured
 
     def rows(self, indices: Array) -> Array:
         return transposed(self.T.columns(indices)) if self.flipped else take(self.array, indices)
+
+    def diagonal(self) -> Array:
+        return jnp.diagonal(self.array)
+
+    def misfit(self, left: Array, right: Array, *, thorough: bool) -> Misfit:
+        left, right = (right.T, left.T) if self.flipped else (left, right)
+        unit, rows, _ = self.measured
+        return Misfit(residual_energy(self.array, 1 / unit, left, right), rows.sum())
 
     def to_dense(self) -> Array:
         return self.array.T if self.flipped else self.array
@@ -64,14 +81,17 @@ class Dense(Operator):
         return jnp.concatenate(halves, axis=1)
 
     def coordinates(self, basis: Array) -> Array:
-        X = basis.conj().astype(self.dtype)
-        return transposed(self.array @ transposed(X)) if self.flipped else X @ self.array
+        return self._times(basis.conj())
 
     def premultiply(self, X: Array) -> Array:
         if not self.flipped:
             # Under vmap, an X shared by the batch would make XLA copy A. So let X depend on A.
             X = jnp.where(jnp.isnan(self.array[:1, :1]), 0, X)
-        return self.coordinates(X.conj())
+        return self._times(X)
+
+    def _times(self, X: Array) -> Array:
+        X = X.astype(self.dtype)
+        return transposed(self.array @ transposed(X)) if self.flipped else X @ self.array
 
     def premultiply_sparse(self, S: SparseRows, then: Array | None = None) -> Array:
         def by_product() -> Array:

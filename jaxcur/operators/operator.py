@@ -3,18 +3,54 @@
 from __future__ import annotations
 
 import abc
+import enum
+from collections.abc import Callable
+from typing import ClassVar, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcur.base.status import finite_status
+from jaxcur.base import loops
+from jaxcur.base.numerics import epsilon
+from jaxcur.base.status import ErrorKind, finite_status
+from jaxcur.linalg.basics import energy
 from jaxcur.linalg.norms import Energies
 from jaxcur.linalg.sparse_rows import SparseRows
+from jaxcur.operators.probes import Misfit, Probes, probed_misfit
+
+State = TypeVar("State")
+
+
+class Access(enum.IntEnum):
+    """How freely a matrix can be read. Each level allows all that those before it do."""
+
+    ENTRIES = 0
+    FEW_PASSES = 1
+    HOST_PRODUCTS = 2
+    PRODUCTS = 3
+    ARRAY = 4
+
+
+_NEEDED = {
+    Access.FEW_PASSES: "a pass over all of A",
+    Access.HOST_PRODUCTS: "more than three passes over A",
+    Access.PRODUCTS: "to read A inside a compiled loop",
+    Access.ARRAY: "A as a dense array",
+}
 
 
 class Operator(abc.ABC):
     """One m x n matrix. Thin matrices are passed wide, with their long axis last."""
+
+    error_kind: ClassVar[ErrorKind] = ErrorKind.EXACT
+    """How far `energies`, and errors worked out from them, can be trusted."""
+
+    @property
+    @abc.abstractmethod
+    def access(self) -> Access:
+        """What may be asked of it."""
 
     @property
     @abc.abstractmethod
@@ -27,6 +63,11 @@ class Operator(abc.ABC):
         """The dtype of everything that the methods return."""
 
     @property
+    def given_dtype(self) -> np.dtype:
+        """The floating dtype in which the user gave the entries, and gets C and R back."""
+        return self.dtype
+
+    @property
     @abc.abstractmethod
     def T(self) -> Operator:
         """The transpose, without conjugation or copying."""
@@ -34,23 +75,33 @@ class Operator(abc.ABC):
     @property
     @abc.abstractmethod
     def energies(self) -> Energies:
-        """They are finite exactly when A is."""
+        """They are finite exactly when what was read of A is."""
 
-    @abc.abstractmethod
-    def rows(self, indices: Array) -> Array:
-        """A[indices]."""
+    @property
+    def known_sketch(self) -> Array | None:
+        """Random combinations of the rows, if an earlier pass has left some."""
+        return None
 
     @abc.abstractmethod
     def premultiply(self, X: Array) -> Array:
         """X @ A."""
 
+    def rows(self, indices: Array) -> Array:
+        """A[indices]."""
+        return self.premultiply(jax.nn.one_hot(indices, self.shape[0], dtype=self.dtype))
+
     def columns(self, indices: Array) -> Array:
         """A[:, indices], as a tall matrix."""
         return self.T.rows(indices).T
 
+    def diagonal(self) -> Array:
+        """The main diagonal of a square A."""
+        raise TypeError("nystrom reads the diagonal, which this input cannot give: use cur.")
+
     def to_dense(self) -> Array:
-        """All of A, for the methods that are exact."""
-        return self.rows(jnp.arange(self.shape[0]))
+        """All of A. Unless A is thin, the caller must `require` an array first."""
+        m, n = self.shape
+        return self.T.to_dense().T if n < m else self.premultiply(jnp.eye(m, dtype=self.dtype))
 
     def premultiply_sparse(self, S: SparseRows, then: Array | None = None) -> Array:
         """S @ A, or `then @ S @ A`."""
@@ -61,6 +112,40 @@ class Operator(abc.ABC):
         """The inner products of A's columns with the rows of `basis`."""
         return self.premultiply(basis.conj())
 
+    def distances(self, basis: Array, inside: Array) -> Array:
+        """Each column's squared distance from a basis, given its coordinates in A's unit."""
+        total = self.energies.columns
+        return jnp.maximum(total * (1 - 8 * epsilon(total)) - energy(inside, 0), 0)
+
+    def probes(self, key: Array | None, count: int, draw: Array | int = 0) -> Probes:
+        """Random combinations of the rows. Different draws are independent."""
+        mixer = Probes.signs(key, (count, self.shape[0]), self.dtype, draw)
+        return Probes(mixer, self.premultiply(mixer) / self.energies.unit)
+
+    def misfit(self, left: Array, right: Array, *, thorough: bool) -> Misfit:
+        """Compare A, in its unit, with left @ right: from 32 probes, or if `thorough` from 512."""
+        return probed_misfit(self, left, right, thorough)
+
+    def repeat(self, times: Array | int, step: Callable[[State], State], state: State) -> State:
+        """A loop whose steps may read A."""
+        if self.access not in (Access.FEW_PASSES, Access.HOST_PRODUCTS):
+            return loops.fori_loop(times, lambda _, state: step(state), state)
+        for _ in range(int(times)):
+            state = step(state)
+        return state
+
+    def with_products(self, rank: int, key: Array | None) -> Operator:
+        """A itself, or if it cannot be multiplied a stand-in that is good to about this rank."""
+        return self
+
+    def require(self, access: Access, who: str, instead: str) -> None:
+        """Refuse, with a way out, what would have to densify A or read it too much."""
+        if self.access < access:
+            raise TypeError(
+                f"{who} needs {_NEEDED[access]}, which this input does not allow. Use {instead}, "
+                "or pass A as a dense array in memory."
+            )
+
     def status(self) -> Array:
         """`OK` if all of A is finite."""
         unit, rows, _ = self.energies
@@ -69,3 +154,17 @@ class Operator(abc.ABC):
     def frozen(self) -> Operator:
         """The same matrix, with no derivative."""
         return lax.stop_gradient(self)
+
+
+class Source(abc.ABC):
+    """A matrix as the user describes it, before anything has been read."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    on_host: ClassVar[bool] = False
+    """Whether Python must read it, so that only the steps between the reads can be compiled."""
+
+    @abc.abstractmethod
+    def opened(self) -> Operator:
+        """Ready for one call's reads."""

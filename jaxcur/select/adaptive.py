@@ -1,22 +1,22 @@
 """Adding columns by what the chosen ones leave unexplained (Deshpande et al., 2006)."""
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
+from jaxcur.base import loops
 from jaxcur.cores.core import ColumnFit
 from jaxcur.linalg.basics import adjoint, argmax, divide, energy, inner, take
 from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.operators.operator import Operator
 from jaxcur.select.sampling import draw
 from jaxcur.select.selector import subkey
-from jaxcur.sketch.spectrum import Probes
 
 
 def sample_residual(
     A: Operator, chosen: Array, count: int, key: Array | None, sketched: bool
 ) -> Array:
     """Columns drawn by their squared distance from the chosen ones, or by an estimate of it."""
-    probes, basis = Probes.of(A, key), orthonormalize(A.T.rows(chosen)).vectors
+    probes, basis = A.probes(key, 16), orthonormalize(A.T.rows(chosen)).vectors
     if sketched:
         mixer = probes.mixer - (probes.mixer @ basis.T) @ basis.conj()
         distances = energy(A.premultiply(mixer) / A.energies.unit, 0)
@@ -44,4 +44,4 @@ def herd_residual(A: Operator, chosen: Array, count: int, V: Array) -> Array:
         products = (take(E, j, 1).conj() @ E) * (take(Z, j, 1).conj() @ Z).conj()
         return overlaps + products.real - along_mean, j
 
-    return lax.scan(step, jnp.zeros_like(p), length=count)[1]
+    return loops.scan(step, jnp.zeros_like(p), length=count)[1]

@@ -12,13 +12,13 @@ from jaxcur.linalg.barrier import dual_set
 from jaxcur.linalg.basics import argmax, energy, inner, take
 from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.linalg.svd import svd
-from jaxcur.operators.operator import Operator
+from jaxcur.operators.operator import Access, Operator
 from jaxcur.select.adaptive import herd_residual, sample_residual
 from jaxcur.select.sampling import draw
 from jaxcur.select.selector import Choice, Selection, Selector, subkey
 from jaxcur.select.spectral import SpectralSelector
 from jaxcur.sketch.mixing import shortened
-from jaxcur.sketch.spectrum import Probes, Spectrum
+from jaxcur.sketch.spectrum import Spectrum
 from jaxcur.sketch.subspace import completed
 
 
@@ -103,6 +103,10 @@ class OptimalCUR(Selector):
         return self.variant != "deterministic"
 
     @property
+    def needs(self) -> Access:
+        return Access.HOST_PRODUCTS if self.is_random else Access.ARRAY
+
+    @property
     def default_core(self) -> Core:
         return (
             Sketched(oversample=8, truncate=True) if self.variant == "input_sparsity" else RankK()
@@ -134,7 +138,7 @@ class OptimalCUR(Selector):
         k, n, sketched = *Z.shape, self.variant == "input_sparsity"
         adaptive = count - min(count, max(min(4 * k, 2 * count // 3), k + 1))
         if sketched:
-            mixed = Probes.of(A, key).mixed
+            mixed = A.probes(key, 16).mixed
             tails = energy(mixed - (mixed @ Z.conj().T) @ Z, 0)
         else:
             # ||A - A Z^H Z||^2 by columns, expanded so that no m x n residual is formed.

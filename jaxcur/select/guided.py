@@ -7,12 +7,13 @@ from jax import Array
 
 from jaxcur.base.numerics import epsilon
 from jaxcur.base.status import Status, finite_status, status_unless
-from jaxcur.linalg.basics import adjoint, energy, take
+from jaxcur.linalg.basics import adjoint, energy, take, unit_of
 from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.linalg.regression import forward_selection
 from jaxcur.operators.dense import Dense
-from jaxcur.operators.operator import Operator
-from jaxcur.select.selector import Selection, Selector
+from jaxcur.operators.operator import Access, Operator
+from jaxcur.select.selector import Selection, Selector, subkey
+from jaxcur.sketch.embeddings import SparseSign
 from jaxcur.sketch.subspace import row_basis
 
 
@@ -36,13 +37,13 @@ def choose_guided(
     allowed = jnp.argsort(taken)[: n - len(named)].astype(jnp.int32)
     keep = jnp.clip(keep, 0, n - 1)
 
-    X = A.to_dense() / A.energies.unit
+    X, target = _in_memory(A, keep, guidance.target, count, key)
     if len(keep):
         Q = orthonormalize(take(X, keep, 1).T).vectors
         rest = X - Q.T @ (Q.conj() @ X)
         X = rest * (energy(rest, 0) > (16 * epsilon(X)) ** 2 * energy(X, 0))
 
-    more, (_, _, costs, target) = count - len(keep), guidance
+    more, costs = count - len(keep), guidance.costs
     if more == 0:
         chosen = Selection._unweighted(nothing, A)
     elif costs is None and target is None:
@@ -63,14 +64,36 @@ def choose_guided(
         statuses.append(
             status_unless(((costs >= 0) & (costs < jnp.inf)).all(), Status.BAD_GUIDANCE)
         )
-    if target is not None:
-        statuses.append(finite_status(target, trouble=Status.BAD_GUIDANCE))
+    if guidance.target is not None:
+        statuses.append(finite_status(guidance.target, trouble=Status.BAD_GUIDANCE))
     return Selection(
         jnp.concatenate([keep, take(allowed, chosen.indices)]),
         jnp.pad(chosen.weights, (len(keep), 0), constant_values=1),
         jnp.pad(chosen.mask, (len(keep), 0), constant_values=True),
         jnp.stack(statuses).max(),
     )
+
+
+def _in_memory(
+    A: Operator, keep: Array, target: Array | None, count: int, key: Array | None
+) -> tuple[Array, Array | None]:
+    """A in its unit, and the target; or if A is no array, both with their long axis sketched.
+
+    Their parts along the kept columns and the target stay exact.
+    """
+    height = 8 * count + 256
+    if A.access is Access.ARRAY or A.shape[0] <= 2 * height:
+        return A.to_dense() / A.energies.unit, target
+    draw = subkey(key, 3)
+    X = SparseSign().apply(A, height, draw) / A.energies.unit
+    known = [A.T.rows(keep)] if len(keep) else []
+    known += [] if target is None else [target.T]
+    if not known:
+        return X, None
+    Q = orthonormalize(jnp.concatenate([part / unit_of(part) for part in known])).vectors
+    along = A.coordinates(Q) / A.energies.unit
+    X = jnp.concatenate([along, X - SparseSign().apply(Dense.of(Q.T), height, draw) @ along])
+    return X, None if target is None else jnp.pad(Q.conj() @ target, ((0, height), (0, 0)))
 
 
 def _supervised(

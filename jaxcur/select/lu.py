@@ -6,7 +6,7 @@ from jax import Array
 from jaxcur.base.pytree import pytree, static
 from jaxcur.base.status import finite_status
 from jaxcur.linalg.lu import complete_pivots, lu_pivots
-from jaxcur.operators.operator import Operator
+from jaxcur.operators.operator import Access, Operator
 from jaxcur.select.selector import Choice, Selection, Selector
 from jaxcur.sketch.mixing import mix_rows, sparse_stage
 
@@ -22,6 +22,14 @@ class LU(Selector):
     """
 
     exact: bool = static(default=False)
+
+    @property
+    def is_distinct(self) -> bool:
+        return True
+
+    @property
+    def needs(self) -> Access:
+        return Access.ARRAY if self.exact else Access.FEW_PASSES
 
     def choose_columns(self, A: Operator, count: int, rank: int, key: Array | None) -> Selection:
         if self.exact:
@@ -48,6 +56,8 @@ class LU(Selector):
         count = min(max(n_rows, n_cols), A.shape[1])
         chosen = self.choose_columns(A, count, count, key)
         cols, status = chosen.indices, chosen.status
+        if A.access is Access.FEW_PASSES:
+            A.T.rows(cols)  # one pass for both of the gathers below
         Ct = A.T.rows(cols[:n_cols])  # the core gathers the same, so XLA does it once
         if n_rows > n_cols:
             Ct = jnp.concatenate([Ct, A.T.rows(jnp.resize(cols, (n_rows,))[n_cols:])])

@@ -4,16 +4,18 @@ import abc
 import math
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
+from jaxcur.base import loops
 from jaxcur.base.checks import as_count
-from jaxcur.base.numerics import epsilon
+from jaxcur.base.numerics import compiled, epsilon
 from jaxcur.base.pytree import pytree, static
+from jaxcur.base.status import ErrorKind
 from jaxcur.cores.core import ColumnFit
 from jaxcur.linalg.basics import adjoint, rarely, take
 from jaxcur.linalg.orthonormal import ROUGH, orthonormalize
-from jaxcur.linalg.pivoting import longest, pivot
-from jaxcur.operators.operator import Operator
+from jaxcur.linalg.pivoting import qr_pivots
+from jaxcur.operators.operator import Access, Operator
 from jaxcur.select.selector import Choice, Selection, Selector
 from jaxcur.select.swaps import improve_by_swaps
 from jaxcur.sketch.mixing import shortened
@@ -49,17 +51,25 @@ class ProjectedSelector(Selector):
             raise ValueError(f"width must be a finite number of at least 1, got {self.width!r}.")
         as_count(self.swap_sweeps, "swap_sweeps", least=0)
 
+    @property
+    def is_distinct(self) -> bool:
+        return True
+
+    @property
+    def needs(self) -> Access:
+        return super().needs if self.exact or self.swap_sweeps else Access.FEW_PASSES
+
     @abc.abstractmethod
     def pick(self, columns: Projection, count: int) -> Array:
         """The rule itself: `count` distinct columns."""
 
     def choose_columns(self, A: Operator, count: int, rank: int, key: Array | None) -> Selection:
         columns, _ = self._sketched_columns(A, max(count, rank), key)
-        cols = self.pick(columns, count)
+        cols = _pick(self, columns, count)
         if self.swap_sweeps:
             target = columns.inside @ adjoint(orthonormalize(columns.inside).vectors)
-            cols = lax.fori_loop(
-                0, self.swap_sweeps, lambda _, cols: improve_by_swaps(columns, target, cols), cols
+            cols = loops.fori_loop(
+                self.swap_sweeps, lambda _, cols: improve_by_swaps(columns, target, cols), cols
             )
         return Selection._unweighted(_leading_first(columns, cols), A)
 
@@ -69,11 +79,11 @@ class ProjectedSelector(Selector):
         if self.exact:
             return super().choose_both(A, n_rows, n_cols, rank, key)
         columns, right = self._sketched_columns(A, max(n_rows, n_cols, rank), key)
-        cols = _leading_first(columns, self.pick(columns, n_cols))
+        cols = _leading_first(columns, _pick(self, columns, n_cols))
         fit = ColumnFit.of(A, A.T.rows(cols))
         spare = right[n_cols : _with_spare(max(n_rows, n_cols))]
         candidates, _ = _rows_facing(A, fit, spare)
-        rows = _leading_first(candidates, self.pick(candidates, n_rows))
+        rows = _leading_first(candidates, _pick(self, candidates, n_rows))
         if not self.swap_sweeps:
             return Choice(rows, cols, A.status(), fit)
 
@@ -83,12 +93,12 @@ class ProjectedSelector(Selector):
             candidates, target = _rows_facing(A, ColumnFit.of(A, A.T.rows(cols)), spare)
             return _leading_first(candidates, improve_by_swaps(candidates, target, rows))
 
-        def sweep(_: Array, indices: tuple[Array, Array]) -> tuple[Array, Array]:
+        def sweep(indices: tuple[Array, Array]) -> tuple[Array, Array]:
             rows, cols = indices
             cols = improve_rows(A.T, cols, rows, left)
             return improve_rows(A, rows, cols, right), cols
 
-        rows, cols = lax.fori_loop(0, self.swap_sweeps, sweep, (rows, cols))
+        rows, cols = A.repeat(self.swap_sweeps, sweep, (rows, cols))
         return Choice(rows, cols, A.status())
 
     def _sketched_columns(
@@ -106,16 +116,23 @@ class ProjectedSelector(Selector):
         )
         left = orthonormalize(sketch.T.coordinates(right), slack=ROUGH).vectors
         # The true norms are cheap, and on a flat spectrum they matter more than the sketch.
-        return Projection.of(sketch, sketch.coordinates(left), A.energies.columns), right
+        norms = A.energies.columns if A.error_kind is not ErrorKind.ESTIMATE else None
+        return Projection.of(sketch, left, sketch.coordinates(left), norms), right
 
 
+@compiled("count")
+def _pick(selector: ProjectedSelector, columns: Projection, count: int) -> Array:
+    return selector.pick(columns, count)
+
+
+@compiled()
 def _leading_first(columns: Projection, chosen: Array) -> Array:
     """Reorder a nearly exact choice by pivoting, so that the core's bases lose no digits."""
     count = len(chosen)
     nearly_exact = columns.tail(count) < epsilon(columns.inside) * columns.by_direction.sum()
 
     def reorder(chosen: Array) -> Array:
-        return take(chosen, pivot(take(columns.inside, chosen, 1), count, longest))
+        return take(chosen, qr_pivots(take(columns.inside, chosen, 1), count))
 
     return rarely(nearly_exact, reorder, chosen)
 
@@ -124,4 +141,9 @@ def _rows_facing(A: Operator, fit: ColumnFit, spare: Array) -> tuple[Projection,
     """A's rows, and what the chosen columns explain, in a basis of the latter and of `spare`."""
     explained = fit.coordinates / A.energies.unit
     basis = orthonormalize(jnp.concatenate([explained, spare]), slack=ROUGH).vectors
-    return Projection.of(A.T, A.T.coordinates(basis)), basis.conj() @ explained.T
+    target = basis.conj() @ explained.T
+    if A.access is Access.FEW_PASSES:  # with no pass to spare, C C^+ A stands for A
+        coordinates = (target * A.energies.unit) @ fit.basis.vectors
+    else:
+        coordinates = A.T.coordinates(basis)
+    return Projection.of(A.T, basis, coordinates), target

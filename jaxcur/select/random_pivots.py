@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcur.base import loops
 from jaxcur.base.pytree import pytree
 from jaxcur.linalg.basics import adjoint, diagonal, divide, energy, take, unit_of
 from jaxcur.linalg.cholesky import inverse_cholesky
 from jaxcur.linalg.orthonormal import orthonormalize
-from jaxcur.operators.operator import Operator
+from jaxcur.operators.operator import Access, Operator
 from jaxcur.select.sampling import draw
 from jaxcur.select.selector import Selection, Selector, subkey
-from jaxcur.sketch.spectrum import Probes
 
 Thin = Callable[[Array], Array]
 
@@ -59,7 +59,7 @@ def _grow(
         )
 
     start = empty, jnp.full(count, 2**31 - 1, jnp.int32), jnp.int32(0), subkey(key, 0)
-    return lax.while_loop(lambda state: state[2] < count, add_block, start)[1]
+    return loops.while_loop(lambda state: state[2] < count, add_block, start)[1]
 
 
 def _thin(H: Array, proposals: Array, luck: Array) -> Array:
@@ -74,7 +74,7 @@ def _thin(H: Array, proposals: Array, luck: Array) -> Array:
         H -= jnp.where(accept & (pivot > 0), row.conj() / pivot, 0)[:, None] * row
         return (H, open_ & ~(accept & (proposals == take(proposals, j)))), accept
 
-    return lax.scan(judge, (H, jnp.ones(len(H), bool)), jnp.arange(len(H)))[1]
+    return loops.scan(judge, (H, jnp.ones(len(H), bool)), jnp.arange(len(H)))[1]
 
 
 @pytree
@@ -85,8 +85,16 @@ class RPQR(Selector):
     def is_random(self) -> bool:
         return True
 
+    @property
+    def is_distinct(self) -> bool:
+        return True
+
+    @property
+    def needs(self) -> Access:
+        return Access.PRODUCTS
+
     def choose_columns(self, A: Operator, count: int, rank: int, key: Array | None) -> Selection:
-        probes, unit = Probes.of(A, key), A.energies.unit
+        probes, unit = A.probes(key, 16), A.energies.unit
 
         def extend(factors: list[Array], proposals: Array, thin: Thin) -> tuple[list[Array], Array]:
             def deflated(X: Array) -> Array:

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxcur.base import loops
 from jaxcur.base.noise import random_uniform
 from jaxcur.base.pytree import pytree
 from jaxcur.linalg.basics import (
@@ -57,7 +58,7 @@ class RidgeGreedy(ProjectedSelector):
             history, scores, j = pool.step(t, *state)
             return (history, scores), j
 
-        return lax.scan(step, (history, pool.first_scores()), jnp.arange(count))[1]
+        return loops.scan(step, (history, pool.first_scores()), jnp.arange(count))[1]
 
 
 def _ridge(columns: Projection, count: int) -> Array:
@@ -158,12 +159,12 @@ def _pick_from_pools(F: Array, p: Array, G: Array, history: Array, size: int) ->
         def run(state: tuple[Array, _Scores, Array, Array, Array]) -> Any:
             history, scores, chosen, t, _ = state
             slots = t + jnp.arange(run_length, dtype=jnp.int32)
-            (history, scores), (picks, gains) = lax.scan(step, (history, scores), slots)
+            (history, scores), (picks, gains) = loops.scan(step, (history, scores), slots)
             exhausted = (gains < spent) & (spent > _BLUR) & (slots > first)
             end = jnp.where(exhausted, slots, t + run_length).min()
             return history, scores, chosen.at[slots].set(picks), end, exhausted.any()
 
-        history, _, chosen, done, _ = lax.while_loop(
+        history, _, chosen, done, _ = loops.while_loop(
             lambda state: (state[3] < count) & ~state[4],
             run,
             (history, scores, chosen, first, jnp.bool_(False)),
@@ -173,4 +174,4 @@ def _pick_from_pools(F: Array, p: Array, G: Array, history: Array, size: int) ->
         return jnp.where(valid[:, None, None], history, 0), jnp.where(valid, chosen, n), done
 
     start = history, jnp.full(len(history), n, jnp.int32), jnp.int32(0)
-    return lax.while_loop(lambda outer: outer[2] < count, use_pool, start)[1][:count]
+    return loops.while_loop(lambda outer: outer[2] < count, use_pool, start)[1][:count]

@@ -12,7 +12,7 @@ from jaxcur.base.pytree import pytree, static
 from jaxcur.base.status import Status, status_unless
 from jaxcur.cores import Core, LinearTime, Optimal
 from jaxcur.linalg.basics import divide
-from jaxcur.operators.operator import Operator
+from jaxcur.operators.operator import Access, Operator
 from jaxcur.select.selector import Choice, Selection, Selector, subkey
 from jaxcur.sketch.leverage import column_scores
 from jaxcur.sketch.spectrum import Spectrum
@@ -68,6 +68,10 @@ class Sampling(Selector):
 class Uniform(Sampling):
     """Every column is equally likely."""
 
+    @property
+    def needs(self) -> Access:
+        return Access.FEW_PASSES
+
     def scores(self, A: Operator, rank: int, key: Array | None) -> Array:
         return jnp.ones(A.shape[1], jnp.finfo(A.dtype).dtype)
 
@@ -79,6 +83,10 @@ class Uniform(Sampling):
 @pytree
 class Norm(Sampling):
     """By squared norm. With `replace`, Drineas, Kannan and Mahoney's (2006), core included."""
+
+    @property
+    def needs(self) -> Access:
+        return Access.FEW_PASSES
 
     @property
     def default_core(self) -> Core:

@@ -13,7 +13,7 @@ from jaxcur.base.pytree import pytree
 from jaxcur.cores import Core, Optimal
 from jaxcur.cores.core import ColumnFit
 from jaxcur.linalg.lu import lu_pivots
-from jaxcur.operators.operator import Operator
+from jaxcur.operators.operator import Access, Operator
 from jaxcur.sketch.mixing import mix_rows
 
 
@@ -86,6 +86,22 @@ class Selector(abc.ABC):
     def is_random(self) -> bool:
         """Whether the result is a random draw, so that the caller must give a key."""
         return False
+
+    @property
+    def is_distinct(self) -> bool:
+        """Whether it is sure to need no padding."""
+        return False
+
+    @property
+    def needs(self) -> Access:
+        """What it asks of A."""
+        return Access.ARRAY if getattr(self, "exact", False) else Access.HOST_PRODUCTS
+
+    def prepared(self, A: Operator, count: int, key: Array | None) -> Operator:
+        """A as this selector can read it, to choose `count` indices; or a refusal."""
+        A = A.with_products(count, key)
+        A.require(self.needs, f"{type(self).__name__} selection", "method='auto' or 'fast'")
+        return A
 
     @property
     def default_core(self) -> Core:

@@ -58,6 +58,10 @@ class SpectralSelector(Selector):
 class Interpolating(SpectralSelector):
     """One column for each singular vector. Any beyond A's smaller side are added by volume."""
 
+    @property
+    def is_distinct(self) -> bool:
+        return True
+
     def dimension(self, count: int, rank: int) -> int:
         return count
 

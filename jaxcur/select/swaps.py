@@ -7,7 +7,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcur.base.numerics import epsilon
+from jaxcur.base import loops
+from jaxcur.base.numerics import compiled, epsilon
 from jaxcur.linalg.basics import adjoint, argmax, divide, energy, squared, take
 from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.sketch.projection import Projection
@@ -88,6 +89,7 @@ def _start(columns: Projection, target: Array, chosen: Array) -> _Search:
     )
 
 
+@compiled()
 def improve_by_swaps(columns: Projection, target: Array, chosen: Array) -> Array:
     """Make the best single exchange, up to len(chosen) times, to explain more of `target`."""
     count, n = len(chosen), len(columns.outside)
@@ -118,4 +120,4 @@ def improve_by_swaps(columns: Projection, target: Array, chosen: Array) -> Array
             jnp.where(better, swaps_left - 1, 0),
         )
 
-    return lax.while_loop(lambda state: state[2] > 0, step, (search, chosen, jnp.int32(count)))[1]
+    return loops.while_loop(lambda state: state[2] > 0, step, (search, chosen, jnp.int32(count)))[1]

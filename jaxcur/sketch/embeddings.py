@@ -6,12 +6,11 @@ import math
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
-from jaxcur.base.checks import as_count, as_key, as_matrix
+from jaxcur.base.checks import as_count, as_key
 from jaxcur.base.pytree import pytree, static
 from jaxcur.linalg.sparse_rows import SparseRows
-from jaxcur.operators.entry import on_arrays
+from jaxcur.operators.entry import Matrix, as_input, on_inputs
 from jaxcur.operators.operator import Operator
 from jaxcur.sketch.sparse import sparse_rows
 
@@ -56,7 +55,7 @@ class CountSketch(Embedding):
         return SparseSign(nonzeros=1).apply(A, size, key)
 
 
-def embed(A: ArrayLike, size: int, key: Array, *, kind: Embedding = SparseSign()) -> Array:
+def embed(A: Matrix, size: int, key: Array, *, kind: Embedding = SparseSign()) -> Array:
     """S @ A for a random S of `size` rows, of shape (..., size, n).
 
     One key gives one S, so matrices of equal height can be sketched together.
@@ -68,9 +67,9 @@ def embed(A: ArrayLike, size: int, key: Array, *, kind: Embedding = SparseSign()
         raise TypeError("key is required, because the result is a random draw.")
     if not isinstance(kind, Embedding):
         raise TypeError(f"kind must be an embedding object, such as Gaussian(), got {kind!r}.")
-    return _embed(as_matrix(A), key=as_key(key), kind=kind, size=as_count(size, "size"))
+    return _embed(as_input(A), key=as_key(key), kind=kind, size=as_count(size, "size"))
 
 
-@on_arrays("size")
+@on_inputs("size")
 def _embed(A: Operator, key: Array, kind: Embedding, size: int) -> Array:
     return kind.apply(A, size, key)

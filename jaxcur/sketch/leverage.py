@@ -4,13 +4,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcur.base.checks import as_count, as_key, as_matrix, check_non_negative
+from jaxcur.base.checks import as_count, as_key, check_non_negative
 from jaxcur.base.numerics import epsilon
 from jaxcur.base.status import poison, raise_on_failure, settings_status
 from jaxcur.linalg.basics import energy, in_square_units
 from jaxcur.linalg.orthonormal import orthonormalize
-from jaxcur.operators.entry import on_arrays
-from jaxcur.operators.operator import Operator
+from jaxcur.operators.entry import Matrix, as_input, on_inputs
+from jaxcur.operators.operator import Access, Operator
 from jaxcur.sketch.projection import Projection
 from jaxcur.sketch.spectrum import Spectrum
 from jaxcur.sketch.subspace import row_basis
@@ -19,7 +19,7 @@ _POWER_STEPS = 2
 
 
 def leverage_scores(
-    A: ArrayLike,
+    A: Matrix,
     rank: int,
     key: Array | None = None,
     *,
@@ -33,7 +33,7 @@ def leverage_scores(
     sum to `rank`, or to the numerical rank if that is lower.
 
     Args:
-        A: an array of shape (..., m, n).
+        A: a matrix of shape (..., m, n).
         rank: the dimension of the subspace.
         key: seeds the sketch. Without one, a fixed key is used.
         axis: which of the last two axes is scored.
@@ -44,7 +44,7 @@ def leverage_scores(
     >>> leverage_scores(jnp.diag(jnp.array([1.0, 3.0, 2.0])), 2).round(4).tolist()
     [0.0, 1.0, 1.0]
     """
-    A = as_matrix(A)
+    A = as_input(A)
     check_non_negative(ridge, "ridge")
     scores, status = _leverage_scores(
         A,
@@ -58,11 +58,11 @@ def leverage_scores(
     return scores
 
 
-@on_arrays("rank", "of_rows", "exact")
+@on_inputs("rank", "of_rows", "exact")
 def _leverage_scores(
     A: Operator, key: Array | None, ridge: Array | None, rank: int, of_rows: bool, exact: bool
 ) -> tuple[Array, Array]:
-    A = A.T if of_rows else A
+    A = (A.T if of_rows else A).with_products(2 * rank + 10, key)
     scores = column_scores(A, rank, key, exact, ridge)
     status = jnp.maximum(A.status(), settings_status(ridge))
     return poison(scores, status), status
@@ -79,13 +79,17 @@ def column_scores(
 
 def _ridge_scores(A: Operator, rank: int, key: Array | None, exact: bool, ridge: Array) -> Array:
     m, n = A.shape
+    if exact:
+        A.require(Access.ARRAY, "An exact score", "exact=False")
     if not exact:
-        coordinates = A.coordinates(row_basis(A.T, min(2 * rank + 10, m, n), key, _POWER_STEPS))
+        steps = 0 if A.access is Access.FEW_PASSES else _POWER_STEPS
+        basis = row_basis(A.T, min(2 * rank + 10, m, n), key, steps)
+        projection = Projection.of(A, basis, A.coordinates(basis))
     elif m > n:
-        coordinates = A.coordinates(orthonormalize(A.T.to_dense()).vectors)
+        basis = orthonormalize(A.T.to_dense()).vectors
+        projection = Projection.of(A, basis, A.coordinates(basis))
     else:
-        coordinates = A.to_dense()
-    projection = Projection.of(A, coordinates)
+        projection = Projection.of(A, jnp.eye(m), A.to_dense())
     # A ridge below the rounding error would count that error as rank.
     unit, total = A.energies.unit, jnp.maximum(A.energies.rows.sum(), 1)
     rounding = (32 * epsilon(ridge)) ** 2

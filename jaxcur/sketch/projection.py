@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcur.base.numerics import epsilon
-from jaxcur.linalg.basics import divide, energy, squared
+from jaxcur.linalg.basics import divide, energy
 from jaxcur.linalg.orthonormal import whiten
 from jaxcur.operators.operator import Operator
 
@@ -27,23 +27,23 @@ class Projection(NamedTuple):
     by_direction: Array
 
     @classmethod
-    def of(cls, A: Operator, coordinates: Array, norms: Array | None = None) -> Projection:
+    def of(
+        cls, A: Operator, basis: Array, coordinates: Array, norms: Array | None = None
+    ) -> Projection:
         """From the coordinates of A's columns in an orthonormal basis.
 
         If A is a sketch, each column can be stretched to its true squared norm, given in `norms`.
         """
-        unit, _, total = A.energies
-        scale = 1 / unit
+        inside = coordinates * (1 / A.energies.unit)
+        outside = A.distances(basis, inside)
         if norms is not None:
-            scale, total = scale * jnp.sqrt(divide(norms, total)), norms
-        inside = coordinates * scale
-        squares = squared(inside)
-        by_direction = squares.sum(1)
+            stretch = divide(norms, A.energies.columns)
+            inside, outside = inside * jnp.sqrt(stretch), outside * stretch
+        by_direction = energy(inside, 1)
         if len(inside) >= min(A.shape):
-            return cls(inside, jnp.zeros_like(total), by_direction)
+            return cls(inside, jnp.zeros_like(outside), by_direction)
         # Pythagoras cancels when little is outside. The basis ends in a direction drawn from what
         # the others miss, so that direction's energy bounds the rest, however small it is.
-        outside = jnp.maximum(total * (1 - 8 * epsilon(total)) - squares.sum(0), 0)
         most = 4 * min(A.shape) * by_direction[-1]
         return cls(inside, outside * jnp.minimum(divide(most, outside.sum()), 1), by_direction)
 

@@ -22,7 +22,7 @@ def sparse_rows(A: Operator, size: int, nonzeros: int, key: Array | None) -> Spa
     draws = (random_bits(key, 0, (blocks, nonzeros)) >> 1).astype(np.int32)
     shifts = edges[:-1] + draws % np.diff(edges)
     within_block = (jnp.arange(size) + shifts[..., None]) % size
-    sources = (jnp.arange(blocks)[:, None, None] * size + within_block).reshape(-1, size)
+    sources = jnp.arange(blocks)[:, None, None] * size + within_block
     uniform = random_uniform(key, 1, sources.shape, jnp.finfo(A.dtype).dtype)
     weights = (uniform + jnp.where(uniform < 0, -1, 1)) / 4
     return SparseRows(jnp.minimum(sources, m - 1), weights * (sources < m))

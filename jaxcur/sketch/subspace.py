@@ -1,16 +1,15 @@
 """The range finder and the randomised SVD (Halko, Martinsson and Tropp, 2011)."""
 
 import jax.numpy as jnp
-from jax import Array, lax
-from jax.typing import ArrayLike
+from jax import Array
 
-from jaxcur.base.checks import as_count, as_key, as_matrix
+from jaxcur.base.checks import as_count, as_key
 from jaxcur.base.noise import random_uniform
 from jaxcur.base.status import poison, raise_on_failure
 from jaxcur.linalg.basics import adjoint, energy
 from jaxcur.linalg.orthonormal import ROUGH, TIGHT, orthonormalize
 from jaxcur.linalg.svd import SVD, svd
-from jaxcur.operators.entry import on_arrays
+from jaxcur.operators.entry import Matrix, as_input, on_inputs
 from jaxcur.operators.operator import Operator
 from jaxcur.sketch.mixing import mix_rows
 
@@ -23,12 +22,12 @@ def row_basis(
     Rows beyond A's numerical rank are zero.
     """
 
-    def power_step(_: Array, basis: Array) -> Array:
+    def power_step(basis: Array) -> Array:
         column_basis = orthonormalize(A.T.coordinates(basis), slack=ROUGH).vectors
         return orthonormalize(A.coordinates(column_basis), slack=slack).vectors
 
     basis = orthonormalize(mix_rows(A, size, key), slack=slack).vectors
-    return lax.fori_loop(0, power_steps, power_step, basis) if power_steps else basis
+    return A.repeat(power_steps, power_step, basis) if power_steps else basis
 
 
 def completed(basis: Array) -> Array:
@@ -37,9 +36,7 @@ def completed(basis: Array) -> Array:
     return orthonormalize(jnp.where(energy(basis, 1)[:, None] > 0, basis, filler)).vectors
 
 
-def range_finder(
-    A: ArrayLike, size: int, key: Array | None = None, *, power_steps: int = 2
-) -> Array:
+def range_finder(A: Matrix, size: int, key: Array | None = None, *, power_steps: int = 2) -> Array:
     """Orthonormal columns Q, of shape (..., m, size), with A ~ Q Q^H A.
 
     Each power step costs two more passes over A, and helps where singular values decay slowly.
@@ -47,7 +44,7 @@ def range_finder(
     >>> range_finder(jnp.ones((30, 20)), 4).shape
     (30, 4)
     """
-    A = as_matrix(A)
+    A = as_input(A)
     size = as_count(size, "size", min(A.shape[-2:]))
     power_steps = as_count(power_steps, "power_steps", least=0)
     Q, status = _range_finder(A, key=as_key(key), size=size, power_steps=power_steps)
@@ -55,10 +52,11 @@ def range_finder(
     return Q
 
 
-@on_arrays("size", "power_steps")
+@on_inputs("size", "power_steps")
 def _range_finder(
     A: Operator, key: Array | None, size: int, power_steps: int
 ) -> tuple[Array, Array]:
+    A = A.with_products(size, key)
     return poison(completed(row_basis(A.T, size, key, power_steps)).T, A.status()), A.status()
 
 
@@ -66,7 +64,12 @@ def sketched_svd(
     A: Operator, rank: int, key: Array | None, oversample: int, power_steps: int
 ) -> SVD:
     """The leading singular triplets of A's projection onto a sketched row space."""
-    right = completed(row_basis(A, min(rank + oversample, *A.shape), key, power_steps))
+    return svd_within(A, row_basis(A, min(rank + oversample, *A.shape), key, power_steps), rank)
+
+
+def svd_within(A: Operator, right: Array, rank: int) -> SVD:
+    """The leading singular triplets of A's projection onto some orthonormal rows."""
+    right = completed(right)
     coordinates = A.T.coordinates(right)
     left = completed(orthonormalize(coordinates).vectors)
     U, s, Vh = svd((coordinates @ adjoint(left)).T)
@@ -74,7 +77,7 @@ def sketched_svd(
 
 
 def randomized_svd(
-    A: ArrayLike, rank: int, key: Array | None = None, *, oversample: int = 10, power_steps: int = 2
+    A: Matrix, rank: int, key: Array | None = None, *, oversample: int = 10, power_steps: int = 2
 ) -> SVD:
     """The leading `rank` singular triplets (U, s, Vh), with A ~ (U * s) @ Vh.
 
@@ -84,7 +87,7 @@ def randomized_svd(
     >>> s.round(4).tolist()
     [3.0, 2.0]
     """
-    A = as_matrix(A)
+    A = as_input(A)
     triplets, status = _randomized_svd(
         A,
         key=as_key(key),
@@ -96,8 +99,9 @@ def randomized_svd(
     return triplets
 
 
-@on_arrays("rank", "oversample", "power_steps")
+@on_inputs("rank", "oversample", "power_steps")
 def _randomized_svd(
     A: Operator, key: Array | None, rank: int, oversample: int, power_steps: int
 ) -> tuple[SVD, Array]:
+    A = A.with_products(rank + oversample, key)
     return poison(sketched_svd(A, rank, key, oversample, power_steps), A.status()), A.status()

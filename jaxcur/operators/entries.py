@@ -1,0 +1,170 @@
+"""A matrix known only entry by entry, of which a few rows and columns are ever read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcur.base.checks import as_shape
+from jaxcur.base.noise import random_bits
+from jaxcur.base.numerics import jax_dtype, working_dtype
+from jaxcur.base.pytree import pytree, static
+from jaxcur.base.status import ErrorKind
+from jaxcur.linalg.basics import energy, inner, take, unit_of
+from jaxcur.linalg.cross import adaptive_cross
+from jaxcur.linalg.norms import Energies
+from jaxcur.linalg.orthonormal import orthonormalize
+from jaxcur.operators.operator import Access, Operator, Source
+from jaxcur.operators.probes import Misfit, Probes
+
+_PROBES = 8
+
+
+@pytree
+class Entries(Source):
+    """A matrix given by a JAX function of two scalar indices: `entry(params, i, j)` is A[i, j].
+
+    Only O((m + n) rank) entries are evaluated, so an isolated one can be missed, and the reported
+    error is `UNVERIFIED`. Results are differentiable in `params`, any pytree of arrays. The
+    function is static: define it once, and pass what changes, and all large arrays, in `params`.
+
+    >>> from jaxcur import cur
+    >>> def gaussian(x, i, j):
+    ...     return jnp.exp(-((x[i] - x[j]) ** 2))
+    >>> d = cur(Entries(gaussian, (5000, 5000), jnp.float32, jnp.linspace(0, 1, 5000)), 6)
+    >>> bool(d.info.rel_error < 1e-4)
+    True
+    """
+
+    entry: Callable[[Any, Array, Array], Array] = static()
+    shape: tuple[int, int] = static()
+    dtype: Any = static()
+    params: Any = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.entry):
+            raise TypeError("entry must be a function of (params, i, j).")
+        vars(self).update(shape=as_shape(self.shape), dtype=jax_dtype(self.dtype))
+
+    def opened(self) -> Operator:
+        A = _Sampled(self, Energies(*jnp.ones(3, jnp.finfo(working_dtype(self.dtype)).dtype)))
+        rows, columns = (side.probes(None, _PROBES).mixed for side in (A, A.T))
+        unit = unit_of(jnp.concatenate([rows, columns], axis=1))
+        return _Sampled(self, Energies(unit, energy(columns / unit, 0), energy(rows / unit, 0)))
+
+
+@pytree
+class _Sampled(Operator):
+    source: Entries
+    estimated: Energies
+    flipped: bool = static(default=False)
+
+    access: ClassVar[Access] = Access.ENTRIES
+    error_kind: ClassVar[ErrorKind] = ErrorKind.UNVERIFIED
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        m, n = self.source.shape
+        return (n, m) if self.flipped else (m, n)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return working_dtype(self.source.dtype)
+
+    @property
+    def T(self) -> _Sampled:
+        return _Sampled(self.source, self.estimated.T, not self.flipped)
+
+    @property
+    def energies(self) -> Energies:
+        return self.estimated
+
+    def _entry(self, i: Array, j: Array) -> Array:
+        value = jnp.asarray(
+            self.source.entry(self.source.params, *((j, i) if self.flipped else (i, j)))
+        )
+        if value.shape:
+            raise ValueError(f"entry must return a scalar, got shape {value.shape}.")
+        if jnp.iscomplexobj(value) and self.dtype.kind != "c":
+            raise TypeError(f"entry returned a complex number, but dtype is {self.dtype}.")
+        return value.astype(self.dtype)
+
+    def rows(self, indices: Array) -> Array:
+        by_pairs = jax.vmap(jax.vmap(self._entry, (None, 0)), (0, None))
+        return by_pairs(indices.astype(jnp.int32), jnp.arange(self.shape[1], dtype=jnp.int32))
+
+    def diagonal(self) -> Array:
+        return jax.vmap(self._entry)(*2 * [jnp.arange(self.shape[0], dtype=jnp.int32)])
+
+    def premultiply(self, X: Array) -> Array:
+        raise TypeError(
+            "A product would evaluate every entry of A. Use cur, and multiply by its result."
+        )
+
+    def probes(self, key: Array | None, count: int, draw: Array | int = 0) -> Probes:
+        m = self.shape[0]
+        drawn = (random_bits(key, 7 + 64 * draw, (count,)) % np.uint32(m)).astype(jnp.int32)
+        mixer = jax.nn.one_hot(drawn, m, dtype=self.estimated.unit.dtype)
+        weight = (m / count) ** 0.5
+        return Probes(mixer * weight, self.rows(drawn) * (weight / self.estimated.unit))
+
+    def with_products(self, rank: int, key: Array | None) -> Operator:
+        fixed, size = self.frozen(), min(rank + rank // 4 + 8, *self.shape)
+        rows, cols = adaptive_cross(fixed.rows, fixed.T.rows, self.shape, self.dtype, size, key)
+        Ct, R = self.T.rows(cols), self.rows(rows)
+        left = orthonormalize(Ct).vectors
+        Q, W, _ = orthonormalize(take(left, rows, 1))
+        right = (W.T @ Q.conj()) @ R + 0 * Ct.sum()  # so that a NaN in C is seen
+        unit = unit_of(right)
+        scaled = right / unit
+        by_row = inner(left, (scaled.conj() @ scaled.T) @ left)
+        return _Crossed(
+            self, left, right, Energies(unit, jnp.maximum(by_row, 0), energy(scaled, 0))
+        )
+
+
+@pytree
+class _Crossed(Operator):
+    """True rows and columns, but the products and norms of a cross approximation left.T @ right."""
+
+    truth: _Sampled
+    left: Array
+    right: Array
+    modelled: Energies
+
+    access: ClassVar[Access] = Access.PRODUCTS
+    error_kind: ClassVar[ErrorKind] = ErrorKind.UNVERIFIED
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.truth.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.truth.dtype
+
+    @property
+    def T(self) -> _Crossed:
+        return _Crossed(self.truth.T, self.right, self.left, self.modelled.T)
+
+    @property
+    def energies(self) -> Energies:
+        return self.modelled
+
+    def rows(self, indices: Array) -> Array:
+        return self.truth.rows(indices)
+
+    def premultiply(self, X: Array) -> Array:
+        return (X @ self.left.T) @ self.right
+
+    def misfit(self, left: Array, right: Array, *, thorough: bool) -> Misfit:
+        truth = _Sampled(self.truth.source, self.modelled, self.truth.flipped)
+        return truth.misfit(left, right, thorough=thorough)
+
+    def status(self) -> Array:
+        return jnp.maximum(super().status(), self.truth.status())

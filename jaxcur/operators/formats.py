@@ -1,0 +1,99 @@
+"""SciPy's sparse formats and JAX's. Nothing else imports them, and this only once one is seen."""
+
+import math
+import sys
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcur.base.checks import LARGEST_SIZE, as_matrix, as_shape
+from jaxcur.operators.sparse import Triplets
+
+
+def is_instance(x: Any, module: str, *names: str) -> bool:
+    """`isinstance`, without the time that importing the classes would take."""
+    return module in sys.modules and isinstance(
+        x, tuple(getattr(sys.modules[module], name) for name in names)
+    )
+
+
+def is_scipy(x: Any) -> bool:
+    return is_instance(x, "scipy.sparse", "sparray", "spmatrix")
+
+
+def is_sparse(x: Any) -> bool:
+    return is_scipy(x) or is_instance(x, "jax.experimental.sparse", "BCOO", "BCSR")
+
+
+def as_triplets(A: Any, name: str) -> Triplets:
+    """From any of those formats. A itself is left as it was."""
+    as_shape(A.shape if is_scipy(A) else A.shape[-2:], f"{name}'s shape")
+    if (A.nnz if is_scipy(A) else A.nse) > LARGEST_SIZE:
+        raise ValueError(f"{name} has more than {LARGEST_SIZE} stored entries, which is the limit.")
+    if is_scipy(A):
+        return _from_scipy(A, name)
+    A = A.to_bcoo() if is_instance(A, "jax.experimental.sparse", "BCSR") else A
+    if (A.n_batch, A.n_dense) != (A.ndim - 2, 0):
+        A = A.update_layout(n_batch=A.ndim - 2, n_dense=0, on_inefficient=None)
+    data, indices = A.data, A.indices
+    if A.nse == 0:
+        data, indices = jnp.zeros((1,), A.dtype), jnp.zeros((1, 2), jnp.int32)
+    listed = (*A.shape[:-2], data.shape[-1])
+    data, rows, cols = (
+        jnp.broadcast_to(x, listed) for x in (data, indices[..., 0], indices[..., 1])
+    )
+    return Triplets(data, rows, cols, A.shape, A.unique_indices)
+
+
+def _from_scipy(A: Any, name: str) -> Triplets:
+    A = A.tocsr() if A.format != "csc" else A
+    if not A.has_canonical_format:
+        A = A.copy()
+        A.sum_duplicates()
+    A = A.tocoo(copy=False)
+    # Up to 6% of padding, so that matrices with about as many entries share a compiled program.
+    step = 2 ** max(A.nnz.bit_length() - 5, 4)
+    padding = (0, min(step - A.nnz % step, LARGEST_SIZE - A.nnz))
+    data = as_matrix(np.pad(A.data, padding)[None], name)[0]
+    rows, cols = (np.pad(x.astype(np.int32, copy=False), padding) for x in (A.row, A.col))
+    return Triplets(data, jnp.asarray(rows), jnp.asarray(cols), A.shape, unique=True)
+
+
+def sparse_part(
+    A: Any, part: Array, rows: Array | None, cols: Array | None, nse: int | None, distinct: bool
+) -> tuple[Any, Array | bool]:
+    """`part`, which is A at these indices, as a sparse matrix; and whether its entries fit."""
+    traced = isinstance(part, jax.core.Tracer)
+    if is_scipy(A) and not traced:
+        A = A.tocsr()
+        A = A if rows is None else A[np.asarray(rows)]
+        return A if cols is None else A[:, np.asarray(cols)], True
+
+    from jax.experimental.sparse import BCOO
+
+    counts = (part != 0).sum((-2, -1))
+    if nse is None and traced:
+        stored = A.nnz if is_scipy(A) else math.prod(A.data.shape[A.ndim - 2 :])
+        copies = math.prod(x.shape[-1] for x in (rows, cols) if x is not None and not distinct)
+        nse = min(math.prod(part.shape[-2:]), stored * copies)
+    nse = max(int(counts.max()) if nse is None else nse, 1)
+    return BCOO.fromdense(part, nse=nse, n_batch=part.ndim - 2), counts <= nse
+
+
+def densified(part: Any) -> Array:
+    """C or R, whichever way it is stored."""
+    if is_scipy(part):
+        return as_matrix(part.toarray())
+    return part.todense() if is_sparse(part) else part
+
+
+def swapped(part: Any) -> Any:
+    """C or R, with its last two axes exchanged."""
+    return (
+        part.T
+        if part.ndim == 2
+        else part.transpose((*range(part.ndim - 2), part.ndim - 1, part.ndim - 2))
+    )

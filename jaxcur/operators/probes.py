@@ -1,0 +1,93 @@
+"""Residuals measured on a few random combinations of rows."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcur.base.noise import random_uniform
+from jaxcur.base.numerics import epsilon
+from jaxcur.linalg.basics import adjoint, energy, put, root
+
+if TYPE_CHECKING:
+    from jaxcur.operators.operator import Operator
+
+_AT_ONCE = 32
+_THOROUGH = 16  # times as many
+
+
+class Probes(NamedTuple):
+    """mixed = mixer @ A in A's unit, where mixer^H mixer has the identity for its mean."""
+
+    mixer: Array
+    mixed: Array
+
+    @staticmethod
+    def signs(
+        key: Array | None, shape: tuple[int, int], dtype: np.dtype, draw: Array | int
+    ) -> Array:
+        """A dense mixer."""
+        uniform = random_uniform(key, 7 + 64 * draw, shape, jnp.finfo(dtype).dtype)
+        return uniform * (3 / shape[0]) ** 0.5
+
+    def residuals(self, left: Array, right: Array) -> Array:
+        """Unbiased estimates of the squared column norms of A / unit - left.T @ right."""
+        return energy(self.mixed - (self.mixer @ left.T) @ right, 0)
+
+    def distances(self, A: Operator, basis: Array, coordinates: Array) -> Array:
+        """As `A.distances`, but still good where Pythagoras cancels."""
+        by_norms, total = A.distances(basis, coordinates), A.energies.columns
+        resolved = by_norms > 1e3 * epsilon(total) * total
+        return jnp.where(resolved, by_norms, self.residuals(basis, coordinates))
+
+
+class Misfit(NamedTuple):
+    """Squared norms in A's unit: of A less an approximation, and of A.
+
+    Attributes:
+        doubt: the standard error of `missed`, which is zero if that was not estimated.
+    """
+
+    missed: Array
+    total: Array
+    doubt: Array | float = 0.0
+
+
+def probed_misfit(A: Operator, left: Array, right: Array, thorough: bool) -> Misfit:
+    """From probes on both sides; or exactly, row by row, if that is no more than twice the work."""
+    if A.shape[0] > A.shape[1]:
+        return probed_misfit(A.T, right.T, left.T, thorough)
+    rounds, m = _THOROUGH if thorough else 1, A.shape[0]
+    exact = m <= 2 * _AT_ONCE * rounds
+    rounds = -(-m // _AT_ONCE) if exact else rounds
+
+    def compare(mixed: Array, predicted: Array) -> Array:
+        return jnp.stack([energy(mixed - predicted, 1), energy(mixed, 1) - energy(predicted, 1)])
+
+    def by_rows(t: Array) -> Array:
+        rows = t * _AT_ONCE + jnp.arange(_AT_ONCE)
+        valid = jnp.minimum(rows, m - 1)
+        return compare(A.rows(valid) / A.energies.unit, left[valid] @ right) * (rows < m)
+
+    def by_probes(t: Array) -> Array:
+        G, GA = A.probes(None, _AT_ONCE // 2, 2 * t + 1)
+        H, HA = A.T.probes(None, _AT_ONCE // 2, 2 * t + 2)
+        both = compare(GA, G @ left @ right) + compare(HA, H @ right.T @ left.T)
+        return both / (2 * rounds)
+
+    def another(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        t, terms = state
+        measure = by_rows if exact else by_probes
+        is_traced = isinstance(t, jax.core.Tracer)
+        return t + 1, put(terms, t, (jax.checkpoint(measure) if is_traced else measure)(t))
+
+    empty = jnp.zeros((rounds, 2, _AT_ONCE if exact else _AT_ONCE // 2), left.real.dtype)
+    missed, unexplained = A.repeat(rounds, another, (jnp.int32(0), empty))[1].swapaxes(0, 1)
+    # The approximation's own norm is known, so only what it lacks is estimated.
+    known = jnp.vdot(adjoint(left) @ left, right @ adjoint(right)).real
+    doubt = 0.0 if exact else root(missed.size * missed.var())
+    return Misfit(missed.sum(), jnp.maximum(known + unexplained.sum(), 0), doubt)
