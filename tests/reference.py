@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxcur.cores import CORES
+from jaxcur.operators import Entries, Function
 from jaxcur.select import METHODS
 
 PRESETS = ["fast", "auto", "best"]
@@ -88,6 +89,26 @@ def column_error(A, cols):
     A = double(A)
     C = A[:, np.asarray(cols)]
     return relative_error(A, C @ np.linalg.lstsq(C, A)[0])
+
+
+def _matmat(A, X):
+    return A @ X
+
+
+def _rmatmat(A, X):
+    return A.conj().T @ X
+
+
+def _entry(A, i, j):
+    return A[i, j]
+
+
+def as_function(A):
+    return Function(_matmat, _rmatmat, A.shape, A.dtype, A)
+
+
+def as_entries(A):
+    return Entries(_entry, A.shape, A.dtype, A)
 
 
 def assert_distinct(indices, size):

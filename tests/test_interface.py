@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.sparse
 from reference import gaussian, run_python
 
 import jaxcur
@@ -27,8 +26,8 @@ def test_bad_rank(rank):
         (lambda: jax.jit(cur)(A, 3), "rank must be an integer from 1 to 8, got a traced"),
         (lambda: cur(A[0], 1), r"A must have shape \(\.\.\., m, n\)"),
         (lambda: cur(A[:0], 1), "A must have shape"),
-        (lambda: cur([["a"]], 1), "A must be a dense array of numbers"),
-        (lambda: cur(scipy.sparse.csr_array(A), 1), "A must be a dense array.*csr_array"),
+        (lambda: cur([["a"]], 1), "A must be an array of numbers"),
+        (lambda: cur(np.broadcast_to(np.int8(1), (2**31, 2)), 1), r"m, n < 2\^31"),
         (lambda: cur(np.ma.masked_less(A, 0), 1), "A has masked entries"),
         (lambda: cur(np.eye(3) * 1e100, 1), "outside the range of float32"),
         (lambda: cur(np.eye(3) * 1e-100, 1), "outside the range of float32"),

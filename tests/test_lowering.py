@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import export
-from reference import STRATEGIES
+from jax.experimental.sparse import BCOO
+from reference import STRATEGIES, as_entries, as_function
 
 import jaxcur
 from jaxcur import nn
@@ -68,10 +69,13 @@ ARGUMENTS = {
     "temperature": 0.5,
     "rtol": 0.5,
     "centred": False,
+    "block": lambda A: A[:8],
+    "other": jaxcur.Stream.init((64, 64), RANK, cols=[0, 1]),
 }
 INSTANCES = {
     jaxcur.CUR: lambda A: jaxcur.from_indices(A, np.arange(RANK), np.arange(RANK)),
     jaxcur.Interpolative: lambda A: jaxcur.interpolative(A, RANK, axis=None, method="fast"),
+    jaxcur.Stream: lambda A: jaxcur.Stream.init(A.shape, RANK, cols=[0, 1]).update(A[8:16]),
     jaxcur.Factors: ARGUMENTS["approx"],
     nn.CURMatrix: lambda A: nn.CURMatrix(*factors(A)),
     nn.CURLinear: lambda A: nn.CURLinear(nn.CURMatrix(*factors(A)), A[0]),
@@ -118,6 +122,9 @@ FUNCTIONS = {name: run for name, run in public_functions() if name not in HOST_O
 FUNCTIONS["guided"] = lambda A: jaxcur.select_rows(A, RANK, keep=[0], costs=A[0], target=A[:2])
 FUNCTIONS["exact scores"] = lambda A: jaxcur.leverage_scores(A, RANK, exact=True)
 FUNCTIONS["ridge scores"] = lambda A: jaxcur.leverage_scores(A, RANK, ridge=0.1)
+FUNCTIONS["sparse"] = lambda A: jaxcur.cur_loss(BCOO.fromdense(A, nse=100), RANK)
+FUNCTIONS["function"] = lambda A: jaxcur.cur_loss(as_function(A), RANK)
+FUNCTIONS["entries"] = lambda A: jaxcur.cur_loss(as_entries(A), RANK)
 
 
 def exported_text(function, *shape, platforms=("tpu", "cuda")):

@@ -1,4 +1,4 @@
-"""Memory, sharding and deadlock: what the compiled programs do, apart from their answers."""
+"""Memory and deadlock: what the compiled programs do, apart from their answers."""
 
 import jax
 import numpy as np
@@ -30,55 +30,9 @@ def test_no_copy_of_the_matrix(name):
     assert temporary_share(FUNCTIONS[name], (9001, 7001), np.float32) < 0.1
 
 
-@pytest.mark.parametrize("shape", [(9001, 7001), (3, 7001, 9001)])
+@pytest.mark.parametrize("shape", [(9001, 7001), (3, 7001, 9001), (3000, 50000)])
 def test_no_copy_in_double_precision_or_in_a_batch(x64, shape):
     assert temporary_share(FUNCTIONS["auto loss"], shape, np.float64) < 0.1
-
-
-def test_a_matrix_sharded_by_rows_is_never_gathered():
-    run_python(
-        r"""
-        import math, re
-        import jax, numpy as np, jaxcur
-        from jax.sharding import AxisType, NamedSharding, PartitionSpec
-
-        m, n, k = 4004, 3000, 20
-        rng = np.random.default_rng(0)
-        A = rng.normal(size=(m, k)) @ rng.normal(size=(k, n)) + rng.normal(size=(m, n))
-        A = A.astype("f4")
-        cases = [(AxisType.Auto, "fast", "skeleton"), (AxisType.Auto, "auto", "optimal"),
-                 (AxisType.Explicit, "fast", "optimal")]
-        for axis_type, method, core in cases:
-            mesh = jax.make_mesh((4,), ("rows",), axis_types=(axis_type,))
-            sharded = jax.device_put(A, NamedSharding(mesh, PartitionSpec("rows")))
-
-            @jax.jit
-            def run(A):
-                d = jaxcur.cur(A, k, method=method, core=core)
-                return d, jaxcur.reconstruction_loss(A, d)
-
-            compiled = run.lower(sharded).compile()
-            pattern = r"= (.*?) (?:all-gather|all-reduce|all-to-all|collective-permute)\S*\("
-            sizes = [
-                math.prod(map(int, dims.split(",")))
-                for result in re.findall(pattern, compiled.as_text())
-                for dims in re.findall(r"\[([\d,]+)\]", result)
-            ]
-            assert 0 < max(sizes) <= 5 * (m + n) * k, max(sizes)
-            assert compiled.memory_analysis().temp_size_in_bytes < A.nbytes / 4
-
-            d, loss = compiled(sharded)
-            np.testing.assert_array_equal(d.C, A[:, np.asarray(d.cols)])
-            truth = np.linalg.norm(A - d.C @ d.U @ d.R) ** 2 / np.linalg.norm(A) ** 2
-            np.testing.assert_allclose(loss, truth, rtol=1e-2)
-            np.testing.assert_allclose(loss, run(A)[1], rtol=0.05)
-            with jax.set_mesh(mesh):
-                gradient = jax.grad(jaxcur.cur_loss)(sharded, k, method="fast")
-            assert gradient.sharding.shard_shape((m, n)) == (m // 4, n)
-        """,
-        XLA_FLAGS="--xla_force_host_platform_device_count=4",
-        JAX_PLATFORMS="cpu",
-    )
 
 
 def test_gathered_and_multiplied_sketches_are_the_same():

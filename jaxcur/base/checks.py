@@ -13,7 +13,7 @@ from jax import Array
 from jaxcur.base.numerics import jax_dtype
 
 T = TypeVar("T")
-LARGEST_SIZE = 2**31 - 1  # of a side, or of a list of entries: indices are int32
+LARGEST_SIZE = 2**31 - 1  # of a side, since indices are int32
 
 
 def as_matrix(A: Any, name: str = "A") -> Array:
@@ -43,7 +43,7 @@ def check_numeric(A: Any, dtype: np.dtype, name: str) -> None:
     """Refuse text and objects."""
     if not (jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_):
         raise TypeError(
-            f"{name} must be a dense array of numbers, got {type(A).__name__} "
+            f"{name} must be an array of numbers, got {type(A).__name__} "
             f"with dtype {getattr(A, 'dtype', dtype)}."
         )
 

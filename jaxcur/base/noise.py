@@ -12,6 +12,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxcur.base.numerics import compiled
+
 
 def _scramble(x: Array) -> Array:
     """MurmurHash3's finaliser: a bijection on 32 bits in which each bit affects all others."""
@@ -29,6 +31,7 @@ def random_bits(key: Array | None, stream: Array | int, shape: tuple[int, ...]) 
     return _scramble(counter * np.uint32(0x9E3779B9) ^ _scramble(seed))
 
 
+@compiled("shape", "dtype")
 def random_uniform(
     key: Array | None, stream: Array | int, shape: tuple[int, ...], dtype: DTypeLike
 ) -> Array:

@@ -1,6 +1,7 @@
 """The precision and dtypes that the library computes in."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
 
@@ -29,8 +30,22 @@ def full_precision() -> Iterator[None]:
 
 
 def compiled(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """`jit` for a step between reads of A, which runs on its own if Python does the reading."""
-    return lambda step: jax.jit(step, static_argnames=static)
+    """`jit` for a step that may run on its own, between reads of A that Python makes.
+
+    If an argument is such an A, the step is not compiled as a whole.
+    """
+
+    def decorate(step: Callable[P, T]) -> Callable[P, T]:
+        whole = jax.jit(step, static_argnames=static)
+
+        @functools.wraps(step)
+        def run(*args: P.args, **kwargs: P.kwargs) -> T:
+            reads = any(getattr(arg, "on_host", False) for arg in args)
+            return (step if reads else whole)(*args, **kwargs)
+
+        return run
+
+    return decorate
 
 
 def working_dtype(dtype: DTypeLike) -> np.dtype:

@@ -25,7 +25,7 @@ def reconstruction_loss(A: Matrix, approx: CUR | Factors) -> Array:
     """||A - approx||_F^2 / ||A||_F^2, one value for each matrix of a batch.
 
     It is accurate down to rounding level, and its value needs no m x n temporary. Where A is zero,
-    the denominator is taken as 1. If both sides exceed 1024, it is estimated from 512 probes for an
+    the denominator is taken as 1. If both sides exceed 1024, it is estimated from probes for an
     operator, and for a sparse matrix where the error is too small for the exact formula.
 
     Args:

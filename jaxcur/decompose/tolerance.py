@@ -18,7 +18,7 @@ from jaxcur.base.checks import as_count, check_non_negative
 from jaxcur.base.numerics import epsilon
 from jaxcur.base.status import ErrorKind, Status, raise_on_failure, settings_status, status_unless
 from jaxcur.cores.core import Cross, Fit
-from jaxcur.cores.error import misfit
+from jaxcur.cores.error import misfit, reported_error
 from jaxcur.cores.factors import Factors
 from jaxcur.cores.optimal import TwoSidedFit, fit_both
 from jaxcur.decompose.as_given import as_given, as_nse
@@ -29,11 +29,13 @@ from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.linalg.regression import removal_order
 from jaxcur.operators.blocks import Blocks
 from jaxcur.operators.entry import Matrix, as_input, is_traced, on_inputs
-from jaxcur.operators.operator import Operator, Source
+from jaxcur.operators.operator import Access, Operator, Source
 from jaxcur.operators.probes import Misfit
 from jaxcur.select import LU, Selector, as_selector
 from jaxcur.select.selector import Choice
 from jaxcur.sketch.mixing import shortened
+
+_CANCELS = 3e4  # epsilons of A's energy, below which Pythagoras is off by a percent
 
 
 def cur_to_tolerance(
@@ -87,13 +89,15 @@ def _grow(A: Array | Source, rtol: float, selector: Selector, key: Array | None,
     scouted = A
     if isinstance(A, Blocks):
         A = A.kept_open()
-        scouted = _sketch_to_scout(scouted, key=key, selector=selector)
+        scouted = _sketch_to_scout(A, key=key, selector=selector)
     while capacity < min(limit, scouted.shape[-2]):
-        errors, status = jax.device_get(_scout(A, key=key, capacity=capacity))
+        errors, status = jax.device_get(_scout(scouted, key=key, capacity=capacity))
         raise_on_failure(status)
         seen, capacity = capacity, _next_capacity(errors, rtol, limit)
         if capacity <= 3 * seen or _is_hopeless(errors, rtol):
             break
+    if isinstance(A, Blocks):  # a second try would cost two passes
+        capacity = _rounded(1.5 * capacity + 8, limit)
 
     while True:
         # A large capacity is close to the rank, so reordering it would cost much and gain little.
@@ -177,7 +181,14 @@ def _at_capacity(
     row_order, to_right = _best_first((cross.R / unit) @ adjoint(Qr), both.core.T, reorder)
     core = to_left.conj() @ both.core @ adjoint(to_right)
 
-    missed, total, doubt = _missed(*lax.stop_gradient((A, both)), thorough=True)
+    # A pass over a file is spent on the error only if the tolerance cannot be judged without it.
+    bounded = A.access is Access.FEW_PASSES and bool(rtol**2 > _CANCELS * epsilon(core))
+    if bounded:
+        total = A.energies.rows.sum()
+        doubt: Array | float = 0.0
+        missed = total * reported_error(A, both.factors, energy(both.core / unit))[0] ** 2
+    else:
+        missed, total, doubt = _missed(*lax.stop_gradient((A, both)), thorough=True)
     missed += energy(lax.stop_gradient(both.core - to_left.T @ core @ to_right) / unit)
     errors = _prefix_errors(A, lax.stop_gradient(core), missed, total)
     # The margin covers the rounding of the errors, and of the user's own product.
@@ -188,10 +199,11 @@ def _at_capacity(
     row_order, col_order = (jnp.where(mask, order, order[0]) for order in (row_order, col_order))
     rows, cols = take(choice.rows, row_order), take(choice.cols, col_order)
     cross = Cross(rows, cols, take(cross.R, row_order), take(cross.Ct, col_order))
+    unresolved = ErrorKind.UPPER_BOUND * (bounded & (errors[found] ** 2 < _CANCELS * epsilon(core)))
     fit = Fit(
         Factors((to_left @ Qc).T, core * mask * mask[:, None], to_right @ Qr),
         rel_error=errors[found],
-        error_kind=jnp.maximum(A.error_kind, ErrorKind.ESTIMATE * (doubt > 0)),
+        error_kind=jnp.maximum(A.error_kind, jnp.where(doubt > 0, ErrorKind.ESTIMATE, unresolved)),
         rank=jnp.minimum(found, jnp.minimum(both.columns.rank, both.rows.rank)).astype(jnp.int32),
         status=jnp.maximum(A.status(), settings_status((rtol, selector))),
     )
@@ -222,7 +234,7 @@ def _missed(A: Operator, both: TwoSidedFit, *, thorough: bool) -> Misfit:
         found = misfit(A, both._replace(core=state[0]).factors, thorough=thorough)
         return state[0], found.missed, found.doubt + state[2]
 
-    cancels = missed < 3e4 * epsilon(total) * total
+    cancels = missed < _CANCELS * epsilon(total) * total
     _, missed, doubt = A.repeat(cancels.astype(int), measured, (both.core, missed, 0 * missed))
     return Misfit(missed, total, doubt)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -11,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxcur.base import loops
 
 Tree = TypeVar("Tree")
+WIDE = 2**14  # past this, jax 0.10 on a CPU copies a matrix to sum its rows, at 50 times the cost
 
 
 def adjoint(X: Array) -> Array:
@@ -23,14 +25,30 @@ def squared(x: Array) -> Array:
     return (x * x.conj()).real
 
 
+def _column_sums(X: Array) -> Array:
+    return _wide_sums(X) if X.ndim == 2 and X.shape[1] > WIDE else X.sum(0)
+
+
+@jax.custom_jvp
+def _wide_sums(X: Array) -> Array:
+    """Two sums in one reduction, which keeps it from the library that is slow on wide rows."""
+    zero = np.zeros((), X.dtype)
+    return jnp.maximum(
+        *lax.reduce((X, X), (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), (0,))
+    )
+
+
+_wide_sums.defjvps(lambda change, *_: change.sum(0))
+
+
 def energy(X: Array, axis: int | None = None) -> Array:
     """The sum of |X|^2."""
-    return squared(X).sum(axis)
+    return _column_sums(squared(X)) if axis == 0 else squared(X).sum(axis)
 
 
 def inner(X: Array, Y: Array) -> Array:
     """The real part of the inner product of two vectors, or of matching columns."""
-    return (X.conj() * Y).real.sum(0)
+    return _column_sums((X.conj() * Y).real)
 
 
 def divide(top: ArrayLike, bottom: Array) -> Array:

@@ -37,8 +37,11 @@ def adaptive_cross(
         coefficients, _, found = pivot_panel(residual * free / unit_of(residual), free)
         return improve_volume(coefficients, found, _BOUND)
 
+    # A block joins the factors at the start of the next step. XLA can then write it in place.
     def add_block(state: tuple[Array, ...], t: Array) -> tuple[tuple[Array, ...], list[Array]]:
-        left, right, free_rows, free_cols = state
+        left, right, new_left, new_right, free_rows, free_cols = state
+        left = lax.dynamic_update_slice_in_dim(left, new_left, t * size, 0)
+        right = lax.dynamic_update_slice_in_dim(right, new_right, t * size, 0)
 
         def residual_rows(rows: Array) -> Array:
             return rows_of(rows) - take(left, rows, 1).T @ right
@@ -46,16 +49,10 @@ def adaptive_cross(
         scouts = (random_bits(key, 8 + 64 * t, (size,)) % np.uint32(m)).astype(jnp.int32)
         cols, _ = pivots(residual_rows(scouts), free_cols)
         rows, weights = pivots(columns_of(cols) - take(right, cols, 1).T @ left, free_rows)
-        left, right = (
-            lax.dynamic_update_slice_in_dim(factor, new, t * size, 0)
-            for factor, new in ((left, weights), (right, residual_rows(rows)))
-        )
-        return (left, right, free_rows.at[rows].set(False), free_cols.at[cols].set(False)), [
-            rows,
-            cols,
-        ]
+        free = free_rows.at[rows].set(False), free_cols.at[cols].set(False)
+        return (left, right, weights, residual_rows(rows), *free), [rows, cols]
 
-    empty = [jnp.zeros((blocks * size, side), dtype) for side in shape]
+    empty = [jnp.zeros((height, side), dtype) for height in (blocks * size, size) for side in shape]
     start = (*empty, jnp.ones(m, bool), jnp.ones(n, bool))
     rows, cols = loops.scan(add_block, start, jnp.arange(blocks, dtype=jnp.int32))[1]
     return rows.ravel()[:count], cols.ravel()[:count]

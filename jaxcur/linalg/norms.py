@@ -1,5 +1,6 @@
 """Norms of a large array at any scale, without a temporary of its size."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -7,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxcur.base import loops
 from jaxcur.base.numerics import full_precision
-from jaxcur.linalg.basics import energy, even_blocks, rarely, squared, unit_of
+from jaxcur.linalg.basics import WIDE, energy, even_blocks, rarely, squared, unit_of
 
 
 class Energies(NamedTuple):
@@ -25,6 +27,8 @@ class Energies(NamedTuple):
 
 def energy_in_place(X: Array, axis: int) -> Array:
     """The sum of |X|^2 along an axis, fused with whatever computes X."""
+    if axis == 0 and X.shape[1] > WIDE:
+        return energy(X, 0)
     # For a plain sum, jax 0.7 stores the squares. For a joint reduction it does not, and the unused
     # half costs nothing.
     squares = squared(X)
@@ -49,8 +53,25 @@ def energies(A: Array) -> Energies:
     )
     unit = jnp.where(rows.max() > 0, unit_of(unit_of(jnp.sqrt(rows.max())) / scale), 1)
     # Without the barrier, a sum of these would read the squares too, so XLA would store them.
-    columns = lax.optimization_barrier(energy_in_place(A * (1 / unit), 0))
+    columns = lax.optimization_barrier(_column_energies(A, 1 / unit))
     return Energies(unit, rows / (unit * scale) ** 2, columns)
+
+
+def _column_energies(A: Array, scale: Array) -> Array:
+    def at_once(A: Array) -> Array:
+        return energy_in_place(A * scale, 0)
+
+    def in_order(A: Array) -> Array:
+        def add(i: Array, total: Array) -> Array:
+            rows = lax.dynamic_slice_in_dim(A, 8 * i, 8, allow_negative_indices=False)
+            return total + sum(squared(row * scale) for row in rows)
+
+        return loops.fori_loop(len(A) // 8, add, at_once(A[len(A) // 8 * 8 :]))
+
+    # A CPU would walk down each column of a wide A. A loop over rows would gather a sharded one.
+    if A.shape[1] <= WIDE or len(A) < 128 or jax.device_count() > 1:
+        return at_once(A)
+    return lax.platform_dependent(A, cpu=in_order, default=at_once)
 
 
 @energies.defjvp
@@ -64,7 +85,20 @@ def _energies_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Energi
 
 @jax.custom_jvp
 def residual_energy(A: Array, scale: Array, left: Array, right: Array) -> Array:
-    """||scale A - left @ right||_F^2, by blocks of columns: shards of rows stay in place."""
+    """||scale A - left @ right||_F^2, a part of A at a time."""
+    if jax.device_count() == 1:
+        return _by_blocks(A, scale, left, right)
+
+    # A tracer need not reveal its sharding, and every eighth row leaves each shard where it is.
+    def strided(first: int) -> Array:
+        part, weights = (lax.slice_in_dim(X, first, None, 8) for X in (A, left))
+        return energy_in_place(part * scale - weights @ right, 1).sum()
+
+    parts = [functools.partial(strided, first) for first in range(min(8, len(A)))]
+    return lax.map(lambda first: lax.switch(first, parts), jnp.arange(len(parts))).sum()
+
+
+def _by_blocks(A: Array, scale: Array, left: Array, right: Array) -> Array:
     m, n = A.shape
     blocks, width = even_blocks(n, max(len(right), 2**20 // m, 16))
 

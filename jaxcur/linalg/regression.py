@@ -39,7 +39,9 @@ def forward_selection(
 
     def gain(residual: Array, outside: Array) -> Array:
         left = energy(residual[t:], 0) + outside
-        return divide(energy(residual[:t], 0) * (left > rounding), left + rounding) / prices
+        # What rounding leaves of a spent column can seem to explain much, so doubtful ones wait.
+        trust = jnp.where(left > 64**2 * rounding, 1, epsilon(left) * (left > rounding))
+        return divide(energy(residual[:t], 0) * trust, left + rounding) / prices
 
     return pivot(_overlaps_above(X, Y), count, gain, outside=outside, projected_rows=slice(t, None))
 

@@ -1,29 +1,52 @@
 """Arithmetic on a list of entries, in memory proportional to its length."""
 
 import functools
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcur.base import loops
-from jaxcur.linalg.basics import even_blocks, rarely, take
+from jaxcur.linalg.basics import rarely, take
 
-_IN_CACHE, _IN_PARALLEL = 2**17, 2**26  # numbers in one step: on a CPU, and elsewhere
+_IN_CACHE, _IN_PARALLEL = 2**14, 2**26  # numbers in one step: on a CPU, and elsewhere
+
+
+def padded_length(count: int) -> int:
+    """Up to 6% more entries, which split into equal steps. Like lengths then share a program."""
+    step = 2 ** max(count.bit_length() - 5, 4)
+    return max(-(-count // step), 1) * step
 
 
 def add_at(shape: tuple[int, ...], indices: tuple[Array, ...], values: Array) -> Array:
-    """Zeros, plus the values at their indices. Those out of range are left out."""
+    """Zeros, plus the values at their indices. Those in the row past the last are left out."""
+    if len(shape) == 2 and (shape[0] + 1) * shape[1] < 2**31:  # one index is quicker than a pair
+        return add_at(
+            (shape[0] * shape[1],), (indices[0] * shape[1] + indices[1],), values
+        ).reshape(shape)
     at = jnp.zeros(shape, values.dtype).at[indices]
     return at.add(values, mode="drop", wrap_negative_indices=False)
 
 
-def triplet_product(data: Array, rows: Array, cols: Array, height: int, X: Array) -> Array:
-    """A @ X, for the A of this height that has `data` at `rows` and `cols`."""
+class Compressed(NamedTuple):
+    """A constant matrix in CSR form, which a CPU multiplies three times as quickly as a list."""
+
+    data: Array
+    indices: Array
+    indptr: Array
+
+
+def triplet_product(
+    data: Array, rows: Array, cols: Array, height: int, X: Array, same: Compressed | None
+) -> Array:
+    """A @ X, for the A of this height that has `data` at `rows` and `cols`, padded."""
+    if same is not None:
+        return _compressed_product(height, same, (data, rows, cols), X)
 
     def in_steps(numbers: int, data: Array, X: Array) -> Array:
-        steps, length = even_blocks(len(data), max(numbers // X.shape[1], 1))
-        parts = [jnp.pad(x, (0, steps * length - len(x))) for x in (data, rows, cols)]
+        length = math.gcd(len(data), 2 ** (numbers // X.shape[1]).bit_length())
 
         @jax.checkpoint  # or a gradient would store a row of X for each entry
         def terms(data: Array, cols: Array) -> Array:
@@ -37,7 +60,7 @@ def triplet_product(data: Array, rows: Array, cols: Array, height: int, X: Array
             ), None
 
         start = jnp.zeros((height, X.shape[1]), X.dtype)
-        return loops.scan(add, start, [x.reshape(steps, length) for x in parts])[0]
+        return loops.scan(add, start, [x.reshape(-1, length) for x in (data, rows, cols)])[0]
 
     by_platform = {"cpu": _IN_CACHE, "default": _IN_PARALLEL}
     return lax.platform_dependent(
@@ -45,7 +68,28 @@ def triplet_product(data: Array, rows: Array, cols: Array, height: int, X: Array
     )
 
 
-def merge_repeats(data: Array, rows: Array, cols: Array, shape: tuple[int, int]) -> Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _compressed_product(
+    height: int, A: Compressed, listed: tuple[Array, Array, Array], X: Array
+) -> Array:
+    from jax.experimental.sparse import BCSR
+
+    return lax.platform_dependent(
+        cpu=lambda: BCSR(A, shape=(height, len(X))) @ X,
+        default=lambda: triplet_product(*listed, height, X, None),
+    )
+
+
+@_compressed_product.defjvp
+def _compressed_product_jvp(height: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # JAX's own rule would store a row of X for each entry.
+    listed: tuple[Array, Array, Array] = primals[1]
+    return _compressed_product(height, *primals), triplet_product(
+        *listed, height, tangents[2], None
+    )
+
+
+def merge_repeats(data: Array, rows: Array, cols: Array, height: int) -> Array:
     """The data, with each entry that is listed several times summed into one of its places."""
     places = jnp.arange(len(data), dtype=jnp.int32)
 
@@ -59,6 +103,6 @@ def merge_repeats(data: Array, rows: Array, cols: Array, shape: tuple[int, int])
         return places.at[order].set(take(order, firsts))
 
     # A sort takes longer than all the rest of a CUR, and most lists come in order.
-    in_order = (rising(rows, cols) | (rows[1:] >= shape[0])).all()
-    in_order &= ((rows[:-1] < shape[0]) | (rows[1:] >= shape[0])).all()
+    in_order = (rising(rows, cols) | (rows[1:] >= height)).all()
+    in_order &= ((rows[:-1] < height) | (rows[1:] >= height)).all()
     return add_at(data.shape, (rarely(~in_order, by_sorting, places),), data)

@@ -106,9 +106,9 @@ class _Passes(Operator):
         self.reader.sketch = SA
         return SA if then is None else then.astype(self.dtype) @ SA
 
-    @property
-    def known_sketch(self) -> Array | None:
-        return None if self.flipped else self.reader.sketch
+    def known_sketch(self, height: int) -> Array | None:
+        kept = self.reader.sketch
+        return None if self.flipped or kept is None or len(kept) < height else kept
 
     def misfit(self, left: Array, right: Array, *, thorough: bool) -> Misfit:
         left, right = (right.T, left.T) if self.flipped else (left, right)

@@ -8,17 +8,18 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxcur.base.checks import as_shape
 from jaxcur.base.noise import random_bits
 from jaxcur.base.numerics import jax_dtype, working_dtype
 from jaxcur.base.pytree import pytree, static
 from jaxcur.base.status import ErrorKind
-from jaxcur.linalg.basics import energy, inner, take, unit_of
+from jaxcur.linalg.basics import energy, even_blocks, inner, take, unit_of
 from jaxcur.linalg.cross import adaptive_cross
 from jaxcur.linalg.norms import Energies
 from jaxcur.linalg.orthonormal import orthonormalize
+from jaxcur.operators.low_rank import LowRank
 from jaxcur.operators.operator import Access, Operator, Source
 from jaxcur.operators.probes import Misfit, Probes
 
@@ -95,8 +96,15 @@ class _Sampled(Operator):
         return value.astype(self.dtype)
 
     def rows(self, indices: Array) -> Array:
-        by_pairs = jax.vmap(jax.vmap(self._entry, (None, 0)), (0, None))
-        return by_pairs(indices.astype(jnp.int32), jnp.arange(self.shape[1], dtype=jnp.int32))
+        @jax.checkpoint
+        def few(indices: Array) -> Array:
+            by_pairs = jax.vmap(jax.vmap(self._entry, (None, 0)), (0, None))
+            return by_pairs(indices, jnp.arange(self.shape[1], dtype=jnp.int32))
+
+        # A few at a time, since an entry's working can be far larger than its value.
+        steps, size = even_blocks(len(indices), 4)
+        grouped = jnp.resize(indices.astype(jnp.int32), (steps, size))
+        return lax.map(few, grouped).reshape(steps * size, -1)[: len(indices)]
 
     def diagonal(self) -> Array:
         return jax.vmap(self._entry)(*2 * [jnp.arange(self.shape[0], dtype=jnp.int32)])
@@ -123,48 +131,28 @@ class _Sampled(Operator):
         unit = unit_of(right)
         scaled = right / unit
         by_row = inner(left, (scaled.conj() @ scaled.T) @ left)
-        return _Crossed(
-            self, left, right, Energies(unit, jnp.maximum(by_row, 0), energy(scaled, 0))
-        )
+        norms = Energies(unit, jnp.maximum(by_row, 0), energy(scaled, 0))
+        return _Crossed(left, right, norms, False, self)
 
 
 @pytree
-class _Crossed(Operator):
-    """True rows and columns, but the products and norms of a cross approximation left.T @ right."""
+class _Crossed(LowRank):
+    """The products and norms of a cross approximation, but the true rows and the true error."""
 
-    truth: _Sampled
-    left: Array
-    right: Array
-    modelled: Energies
+    sampled: _Sampled
 
-    access: ClassVar[Access] = Access.PRODUCTS
     error_kind: ClassVar[ErrorKind] = ErrorKind.UNVERIFIED
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return self.truth.shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.truth.dtype
-
-    @property
-    def T(self) -> _Crossed:
-        return _Crossed(self.truth.T, self.right, self.left, self.modelled.T)
-
-    @property
-    def energies(self) -> Energies:
-        return self.modelled
+    def _truth(self) -> _Sampled:
+        truth = _Sampled(self.sampled.source, self.norms, self.sampled.flipped)
+        return truth.T if self.flipped else truth
 
     def rows(self, indices: Array) -> Array:
-        return self.truth.rows(indices)
-
-    def premultiply(self, X: Array) -> Array:
-        return (X @ self.left.T) @ self.right
+        return self._truth.rows(indices)
 
     def misfit(self, left: Array, right: Array, *, thorough: bool) -> Misfit:
-        truth = _Sampled(self.truth.source, self.modelled, self.truth.flipped)
-        return truth.misfit(left, right, thorough=thorough)
+        return self._truth.misfit(left, right, thorough=thorough)
 
     def status(self) -> Array:
-        return jnp.maximum(super().status(), self.truth.status())
+        return jnp.maximum(super().status(), self.sampled.status())

@@ -9,8 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcur.base.checks import LARGEST_SIZE, as_matrix, as_shape
+from jaxcur.base.checks import as_matrix, as_shape
+from jaxcur.linalg.triplets import Compressed, padded_length
 from jaxcur.operators.sparse import Triplets
+
+_MOST_ENTRIES = 2 * 10**9  # with padding, int32 can still count them
 
 
 def is_instance(x: Any, module: str, *names: str) -> bool:
@@ -31,8 +34,10 @@ def is_sparse(x: Any) -> bool:
 def as_triplets(A: Any, name: str) -> Triplets:
     """From any of those formats. A itself is left as it was."""
     as_shape(A.shape if is_scipy(A) else A.shape[-2:], f"{name}'s shape")
-    if (A.nnz if is_scipy(A) else A.nse) > LARGEST_SIZE:
-        raise ValueError(f"{name} has more than {LARGEST_SIZE} stored entries, which is the limit.")
+    if (A.nnz if is_scipy(A) else A.nse) > _MOST_ENTRIES:
+        raise ValueError(
+            f"{name} has more than {_MOST_ENTRIES} stored entries, which is the limit."
+        )
     if is_scipy(A):
         return _from_scipy(A, name)
     A = A.to_bcoo() if is_instance(A, "jax.experimental.sparse", "BCSR") else A
@@ -45,21 +50,25 @@ def as_triplets(A: Any, name: str) -> Triplets:
     data, rows, cols = (
         jnp.broadcast_to(x, listed) for x in (data, indices[..., 0], indices[..., 1])
     )
-    return Triplets(data, rows, cols, A.shape, A.unique_indices)
+    return Triplets(data, rows, cols, A.shape)
 
 
 def _from_scipy(A: Any, name: str) -> Triplets:
-    A = A.tocsr() if A.format != "csc" else A
+    A = A.tocsr()
     if not A.has_canonical_format:
         A = A.copy()
         A.sum_duplicates()
-    A = A.tocoo(copy=False)
-    # Up to 6% of padding, so that matrices with about as many entries share a compiled program.
-    step = 2 ** max(A.nnz.bit_length() - 5, 4)
-    padding = (0, min(step - A.nnz % step, LARGEST_SIZE - A.nnz))
-    data = as_matrix(np.pad(A.data, padding)[None], name)[0]
-    rows, cols = (np.pad(x.astype(np.int32, copy=False), padding) for x in (A.row, A.col))
-    return Triplets(data, jnp.asarray(rows), jnp.asarray(cols), A.shape, unique=True)
+    padding = (0, padded_length(A.nnz) - A.nnz)
+
+    def indices(x: np.ndarray) -> Array:
+        return jnp.asarray(np.pad(x.astype(np.int32, copy=False), padding))
+
+    def compressed(B: Any) -> Compressed:
+        data = as_matrix(np.pad(B.data, padding)[None], name)[0]
+        return Compressed(data, indices(B.indices), jnp.asarray(B.indptr.astype(np.int32)))
+
+    own, rows = compressed(A), indices(A.tocoo(copy=False).row)
+    return Triplets(own.data, rows, own.indices, A.shape, (own, compressed(A.tocsc())))
 
 
 def sparse_part(

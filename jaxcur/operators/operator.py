@@ -63,6 +63,11 @@ class Operator(abc.ABC):
         """The dtype of everything that the methods return."""
 
     @property
+    def on_host(self) -> bool:
+        """Whether Python reads it."""
+        return self.access in (Access.FEW_PASSES, Access.HOST_PRODUCTS)
+
+    @property
     def given_dtype(self) -> np.dtype:
         """The floating dtype in which the user gave the entries, and gets C and R back."""
         return self.dtype
@@ -77,9 +82,8 @@ class Operator(abc.ABC):
     def energies(self) -> Energies:
         """They are finite exactly when what was read of A is."""
 
-    @property
-    def known_sketch(self) -> Array | None:
-        """Random combinations of the rows, if an earlier pass has left some."""
+    def known_sketch(self, height: int) -> Array | None:
+        """Combinations of the rows that are at hand, and as telling as `height` random ones."""
         return None
 
     @abc.abstractmethod
@@ -123,12 +127,13 @@ class Operator(abc.ABC):
         return Probes(mixer, self.premultiply(mixer) / self.energies.unit)
 
     def misfit(self, left: Array, right: Array, *, thorough: bool) -> Misfit:
-        """Compare A, in its unit, with left @ right: from 32 probes, or if `thorough` from 512."""
-        return probed_misfit(self, left, right, thorough)
+        """Compare A, in its unit, with left @ right: by default from probes."""
+        most = 128 if self.access is Access.ENTRIES else 512
+        return probed_misfit(self, left, right, most if thorough else 32)
 
     def repeat(self, times: Array | int, step: Callable[[State], State], state: State) -> State:
         """A loop whose steps may read A."""
-        if self.access not in (Access.FEW_PASSES, Access.HOST_PRODUCTS):
+        if not self.on_host:
             return loops.fori_loop(times, lambda _, state: step(state), state)
         for _ in range(int(times)):
             state = step(state)

@@ -11,13 +11,10 @@ from jax import Array
 
 from jaxcur.base.noise import random_uniform
 from jaxcur.base.numerics import epsilon
-from jaxcur.linalg.basics import adjoint, energy, put, root
+from jaxcur.linalg.basics import adjoint, energy, even_blocks, put, root
 
 if TYPE_CHECKING:
     from jaxcur.operators.operator import Operator
-
-_AT_ONCE = 32
-_THOROUGH = 16  # times as many
 
 
 class Probes(NamedTuple):
@@ -57,35 +54,35 @@ class Misfit(NamedTuple):
     doubt: Array | float = 0.0
 
 
-def probed_misfit(A: Operator, left: Array, right: Array, thorough: bool) -> Misfit:
-    """From probes on both sides; or exactly, row by row, if that is no more than twice the work."""
+def probed_misfit(A: Operator, left: Array, right: Array, count: int) -> Misfit:
+    """From `count` probes, half on each side; or exactly, row by row, if A is narrow enough."""
     if A.shape[0] > A.shape[1]:
-        return probed_misfit(A.T, right.T, left.T, thorough)
-    rounds, m = _THOROUGH if thorough else 1, A.shape[0]
-    exact = m <= 2 * _AT_ONCE * rounds
-    rounds = -(-m // _AT_ONCE) if exact else rounds
+        return probed_misfit(A.T, right.T, left.T, count)
+    (rounds, at_once), m = even_blocks(count, 64), A.shape[0]
+    exact = m <= (64 if count <= 32 else 1024)
+    if exact:
+        rounds, at_once = even_blocks(m, at_once)
 
     def compare(mixed: Array, predicted: Array) -> Array:
         return jnp.stack([energy(mixed - predicted, 1), energy(mixed, 1) - energy(predicted, 1)])
 
     def by_rows(t: Array) -> Array:
-        rows = t * _AT_ONCE + jnp.arange(_AT_ONCE)
+        rows = t * at_once + jnp.arange(at_once)
         valid = jnp.minimum(rows, m - 1)
         return compare(A.rows(valid) / A.energies.unit, left[valid] @ right) * (rows < m)
 
     def by_probes(t: Array) -> Array:
-        G, GA = A.probes(None, _AT_ONCE // 2, 2 * t + 1)
-        H, HA = A.T.probes(None, _AT_ONCE // 2, 2 * t + 2)
+        G, GA = A.probes(None, at_once // 2, 2 * t + 1)
+        H, HA = A.T.probes(None, at_once // 2, 2 * t + 2)
         both = compare(GA, G @ left @ right) + compare(HA, H @ right.T @ left.T)
         return both / (2 * rounds)
 
     def another(state: tuple[Array, Array]) -> tuple[Array, Array]:
         t, terms = state
         measure = by_rows if exact else by_probes
-        is_traced = isinstance(t, jax.core.Tracer)
-        return t + 1, put(terms, t, (jax.checkpoint(measure) if is_traced else measure)(t))
+        return t + 1, put(terms, t, (measure if A.on_host else jax.checkpoint(measure))(t))
 
-    empty = jnp.zeros((rounds, 2, _AT_ONCE if exact else _AT_ONCE // 2), left.real.dtype)
+    empty = jnp.zeros((rounds, 2, at_once if exact else at_once // 2), left.real.dtype)
     missed, unexplained = A.repeat(rounds, another, (jnp.int32(0), empty))[1].swapaxes(0, 1)
     # The approximation's own norm is known, so only what it lacks is estimated.
     known = jnp.vdot(adjoint(left) @ left, right @ adjoint(right)).real

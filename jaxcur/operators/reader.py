@@ -32,8 +32,10 @@ class Reader:
         for start, host in self._blocks(self._loaded):
             block = jax.device_put(host)
             if self._energies is None:
-                norms.append(jax.device_get(_measure(block)))
+                measuring = _measure(block)
             total = jax.block_until_ready(step(total, block, start, operand))
+            if self._energies is None:
+                norms.append(jax.device_get(measuring))
         if self._energies is None:
             check_range(self._peak, self.dtype, "A")
             self._energies = _joined(norms)

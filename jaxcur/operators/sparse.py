@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxcur.base.numerics import epsilon, working_dtype
 from jaxcur.base.pytree import pytree, static
 from jaxcur.linalg.basics import adjoint, rarely, squared, take, transposed, unit_of
 from jaxcur.linalg.norms import Energies
 from jaxcur.linalg.sparse_rows import SparseRows
-from jaxcur.linalg.triplets import add_at, merge_repeats, triplet_product
+from jaxcur.linalg.triplets import Compressed, add_at, merge_repeats, padded_length, triplet_product
 from jaxcur.operators.operator import Access, Operator, Source
 from jaxcur.operators.probes import Misfit
 
 
 @pytree
 class Triplets(Source):
-    """A[rows, cols] += data, with any batch axes first. An index past the end marks padding."""
+    """A[rows, cols] += data, with any batch axes first.
+
+    Attributes:
+        compressed: A and its transpose again, if SciPy has prepared them. Each entry is then listed
+            once, and zeros fill the list to its `padded_length`. Otherwise entries may repeat, and
+            an index past the end marks padding.
+    """
 
     data: Array
     rows: Array
     cols: Array
     shape: tuple[int, ...] = static()
-    unique: bool = static()
+    compressed: tuple[Compressed, Compressed] | None = None
 
     @property
     def dtype(self) -> np.dtype:  # type: ignore[override]
@@ -34,14 +39,18 @@ class Triplets(Source):
     def opened(self) -> Operator:
         m, n = self.shape[-2:]
         data = self.data.astype(working_dtype(self.dtype))
-        data = jnp.where((self.rows < m) & (self.cols < n), data, 0)
-        rows, cols = (x.astype(jnp.int32) for x in (self.rows, self.cols))
-        if not self.unique:
-            data = merge_repeats(data, rows, cols, (m, n))
-        rows, cols, unit = jnp.minimum(rows, m - 1) % m, jnp.minimum(cols, n - 1) % n, unit_of(data)
+        rows, cols = self.rows.astype(jnp.int32), self.cols.astype(jnp.int32)
+        if self.compressed is None:
+            data = jnp.where((rows < m) & (cols < n), data, 0)
+            rows, cols = jnp.where(rows < 0, rows + m, rows), jnp.where(cols < 0, cols + n, cols)
+            data = merge_repeats(data, rows, cols, m)
+            parts = data, jnp.clip(rows, 0, m - 1), jnp.clip(cols, 0, n - 1)
+            padding = (0, padded_length(len(data)) - len(data))
+            data, rows, cols = lax.optimization_barrier([jnp.pad(x, padding) for x in parts])
+        unit = unit_of(data)
         squares = squared(data / unit)
         norms = Energies(unit, add_at((m,), (rows,), squares), add_at((n,), (cols,), squares))
-        return _Sparse(data, rows, cols, norms, self.dtype)
+        return _Sparse(data, rows, cols, self.compressed or (None, None), norms, self.dtype)
 
 
 @pytree
@@ -49,6 +58,7 @@ class _Sparse(Operator):
     data: Array
     in_rows: Array
     in_cols: Array
+    compressed: tuple[Compressed | None, Compressed | None]
     measured: Energies
     stored: np.dtype = static()
 
@@ -70,7 +80,14 @@ class _Sparse(Operator):
 
     @property
     def T(self) -> _Sparse:
-        return _Sparse(self.data, self.in_cols, self.in_rows, self.measured.T, self.stored)
+        return _Sparse(
+            self.data,
+            self.in_cols,
+            self.in_rows,
+            self.compressed[::-1],
+            self.measured.T,
+            self.stored,
+        )
 
     @property
     def energies(self) -> Energies:
@@ -86,16 +103,16 @@ class _Sparse(Operator):
         return add_at(self.shape[:1], (self.in_rows,), self.data * (self.in_rows == self.in_cols))
 
     def premultiply(self, X: Array) -> Array:
-        tall = transposed(X.astype(self.dtype))
-        return transposed(
-            triplet_product(self.data, self.in_cols, self.in_rows, self.shape[1], tall)
-        )
+        tall, same = transposed(X.astype(self.dtype)), self.compressed[1]
+        same = same and same._replace(data=same.data.astype(self.dtype))
+        listed = self.data, self.in_cols, self.in_rows
+        return transposed(triplet_product(*listed, self.shape[1], tall, same))
 
     def premultiply_sparse(self, S: SparseRows, then: Array | None = None) -> Array:
         SA = jnp.zeros((S.size, self.shape[1]), self.dtype)
         for targets, weights in zip(*S.by_column(self.shape[0]), strict=True):
-            at = SA.at[take(targets, self.in_rows), self.in_cols]
-            SA = at.add(take(weights, self.in_rows) * self.data, mode="promise_in_bounds")
+            terms = take(weights, self.in_rows) * self.data
+            SA += add_at(SA.shape, (take(targets, self.in_rows), self.in_cols), terms)
         return SA if then is None else then.astype(self.dtype) @ SA
 
     def misfit(self, left: Array, right: Array, *, thorough: bool) -> Misfit:
@@ -103,7 +120,7 @@ class _Sparse(Operator):
         unit, total = self.measured.unit, self.measured.rows.sum()
         shared = jnp.vdot(right, self.coordinates(left.T) / unit).real
         missed = total - 2 * shared + jnp.vdot(adjoint(left) @ left, right @ adjoint(right)).real
-        fixed, rough, *factors = jax.lax.stop_gradient((self, missed, left, right))
+        fixed, rough, *factors = lax.stop_gradient((self, missed, left, right))
 
         def probed(state: tuple[Array, Array]) -> tuple[Array, Array]:
             found = Operator.misfit(fixed, factors[0] + state[1], factors[1], thorough=thorough)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -77,12 +78,12 @@ def choose_guided(
 def _in_memory(
     A: Operator, keep: Array, target: Array | None, count: int, key: Array | None
 ) -> tuple[Array, Array | None]:
-    """A in its unit, and the target; or if A is no array, both with their long axis sketched.
+    """A in its unit, and the target; or, unless A is surely on one device, a sketch of both.
 
     Their parts along the kept columns and the target stay exact.
     """
     height = 8 * count + 256
-    if A.access is Access.ARRAY or A.shape[0] <= 2 * height:
+    if (A.access is Access.ARRAY and jax.device_count() == 1) or A.shape[0] <= 2 * height:
         return A.to_dense() / A.energies.unit, target
     draw = subkey(key, 3)
     X = SparseSign().apply(A, height, draw) / A.energies.unit

@@ -15,6 +15,7 @@ from jaxcur.cores.core import ColumnFit
 from jaxcur.linalg.basics import adjoint, rarely, take
 from jaxcur.linalg.orthonormal import ROUGH, orthonormalize
 from jaxcur.linalg.pivoting import qr_pivots
+from jaxcur.operators.low_rank import LowRank
 from jaxcur.operators.operator import Access, Operator
 from jaxcur.select.selector import Choice, Selection, Selector
 from jaxcur.select.swaps import improve_by_swaps
@@ -82,8 +83,10 @@ class ProjectedSelector(Selector):
         cols = _leading_first(columns, _pick(self, columns, n_cols))
         fit = ColumnFit.of(A, A.T.rows(cols))
         spare = right[n_cols : _with_spare(max(n_rows, n_cols))]
-        candidates, _ = _rows_facing(A, fit, spare)
-        rows = _leading_first(candidates, _pick(self, candidates, n_rows))
+        # With no pass to spare, C C^+ A stands for A.
+        scarce = A.access is Access.FEW_PASSES
+        seen = LowRank(fit.basis.vectors, fit.coordinates, A.energies, False) if scarce else A
+        rows = _pick_rows(self, seen, fit, spare, n_rows)
         if not self.swap_sweeps:
             return Choice(rows, cols, A.status(), fit)
 
@@ -111,18 +114,31 @@ class ProjectedSelector(Selector):
             return Projection(inside, jnp.zeros_like(inside[0].real), whole.values**2), whole.right
         wanted = int(self.width * count)
         sketch = shortened(A, max(2 * wanted + 32, min(96, A.shape[0] // 4)), key)
-        right = row_basis(
-            sketch, min(_with_spare(wanted), *A.shape), key, power_steps=0, slack=ROUGH
-        )
-        left = orthonormalize(sketch.T.coordinates(right), slack=ROUGH).vectors
         # The true norms are cheap, and on a flat spectrum they matter more than the sketch.
         norms = A.energies.columns if A.error_kind is not ErrorKind.ESTIMATE else None
-        return Projection.of(sketch, left, sketch.coordinates(left), norms), right
+        return _projected(sketch, norms, min(_with_spare(wanted), *sketch.shape), key)
 
 
 @compiled("count")
 def _pick(selector: ProjectedSelector, columns: Projection, count: int) -> Array:
     return selector.pick(columns, count)
+
+
+@compiled("count")
+def _pick_rows(
+    selector: ProjectedSelector, A: Operator, fit: ColumnFit, spare: Array, count: int
+) -> Array:
+    candidates, _ = _rows_facing(A, fit, spare)
+    return _leading_first(candidates, _pick(selector, candidates, count))
+
+
+@compiled("size")
+def _projected(
+    sketch: Operator, norms: Array | None, size: int, key: Array | None
+) -> tuple[Projection, Array]:
+    right = row_basis(sketch, size, key, power_steps=0, slack=ROUGH)
+    left = orthonormalize(sketch.T.coordinates(right), slack=ROUGH).vectors
+    return Projection.of(sketch, left, sketch.coordinates(left), norms), right
 
 
 @compiled()
@@ -141,9 +157,4 @@ def _rows_facing(A: Operator, fit: ColumnFit, spare: Array) -> tuple[Projection,
     """A's rows, and what the chosen columns explain, in a basis of the latter and of `spare`."""
     explained = fit.coordinates / A.energies.unit
     basis = orthonormalize(jnp.concatenate([explained, spare]), slack=ROUGH).vectors
-    target = basis.conj() @ explained.T
-    if A.access is Access.FEW_PASSES:  # with no pass to spare, C C^+ A stands for A
-        coordinates = (target * A.energies.unit) @ fit.basis.vectors
-    else:
-        coordinates = A.T.coordinates(basis)
-    return Projection.of(A.T, basis, coordinates), target
+    return Projection.of(A.T, basis, A.T.coordinates(basis)), basis.conj() @ explained.T

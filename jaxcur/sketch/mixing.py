@@ -15,8 +15,8 @@ _NONZEROS = 3  # with 2, a few rows that hold all the energy are sometimes merge
 
 def shortened(A: Operator, height: int, key: Array | None) -> Operator:
     """A sparse sketch with `height` rows, in A's unit; or A itself, if it is not much taller."""
-    if A.known_sketch is not None and len(A.known_sketch) >= height:
-        return in_unit_of(A, A.known_sketch)
+    if (known := A.known_sketch(height)) is not None:
+        return in_unit_of(A, known)
     if A.shape[0] <= 2 * height:
         return A if A.access is Access.ARRAY else in_unit_of(A, A.to_dense())
     return in_unit_of(A, A.premultiply_sparse(sparse_rows(A, height, _NONZEROS, key)))

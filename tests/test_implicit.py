@@ -1,0 +1,118 @@
+"""`Function` and `Entries`: how much they read, their derivatives and their errors."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from reference import as_entries, as_function, decaying, error, low_rank, relative_error
+from scipy.sparse.linalg import LinearOperator, aslinearoperator
+
+import jaxcur
+from jaxcur import ErrorKind
+from jaxcur.operators import Entries, Function
+
+A = decaying(300, 200)
+POINTS = np.random.default_rng(0).uniform(size=(1500, 2)).astype(np.float32)
+
+
+def gaussian_entry(bandwidth, i, j):
+    x = jnp.asarray(POINTS)
+    return jnp.exp(-((x[i] - x[j]) ** 2).sum() / bandwidth**2)
+
+
+def kernel(bandwidth):
+    return Entries(gaussian_entry, (1500, 1500), jnp.float32, bandwidth)
+
+
+def dense_kernel(bandwidth):
+    return np.exp(-((POINTS[:, None] - POINTS) ** 2).sum(-1).astype(float) / bandwidth**2)
+
+
+@pytest.mark.parametrize(("method", "most"), [("fast", 5 * 10 + 64), ("auto", 7 * 10 + 173)])
+def test_the_documented_number_of_products(method, most):
+    widths = []
+
+    def counted(B):
+        return lambda X: widths.append(X.shape[1]) or B @ X
+
+    operator = LinearOperator(A.shape, A.dot, matmat=counted(A), rmatmat=counted(A.T), dtype="f4")
+    jaxcur.cur(operator, 10, method=method)
+    assert most - 50 <= sum(widths) <= most
+
+
+def test_rectangular_operator():
+    B = low_rank(14, 37, 3)
+    assert error(B, jaxcur.cur(as_function(B), 3)) < 1e-5
+
+
+def test_function_gradient_is_the_dense_one():
+    def total(wrap):
+        return lambda A: jaxcur.cur_loss(wrap(A), 10, method="fast")
+
+    gradient = jax.grad(total(as_function))(A)
+    assert relative_error(jax.grad(total(jnp.asarray))(A), gradient) < 1e-3
+
+
+def test_kernel_gradient_matches_finite_differences():
+    def total(bandwidth):
+        d = jaxcur.cur(kernel(bandwidth), 30)
+        return (d @ jnp.ones(1500)).mean(), d
+
+    slope, d = jax.jit(jax.grad(total, has_aux=True))(0.5)
+    assert error(dense_kernel(0.5), d) < 1e-3
+    truth = (dense_kernel(0.501) - dense_kernel(0.499)).sum(1).mean() / 0.002
+    np.testing.assert_allclose(slope, truth, rtol=2e-3)
+
+
+def test_entries_read_grow_linearly():
+    read = []
+
+    def entry(_, i, j):
+        return jax.pure_callback(
+            count, jax.ShapeDtypeStruct((), "f4"), i, j, vmap_method="broadcast_all"
+        )
+
+    def count(i, j):
+        read.append(i.size)
+        return np.float32(1) / (1 + np.asarray(i) + np.asarray(j)).astype("f4")
+
+    jaxcur.cur(Entries(entry, (900, 1100), "f4"), 12, method="fast")
+    assert sum(read) <= (6 * 12 + 64) * (900 + 1100)
+
+
+def test_nystrom_from_entries():
+    d = jaxcur.nystrom(kernel(0.5), 30)
+    truth = error(dense_kernel(0.5), d)
+    assert truth < 1e-3
+    assert d.info.error_kind == ErrorKind.UNVERIFIED
+    assert truth / 2 < d.info.rel_error < truth * 2
+
+
+def test_an_isolated_entry_leaves_the_error_unverified():
+    B = np.zeros((300, 200), np.float32)
+    B[:100, :100], B[190, 190] = 1, 50
+    assert jaxcur.cur(as_entries(B), 10).info.error_kind == ErrorKind.UNVERIFIED
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: jaxcur.cur(as_entries(A), 3, core="optimal"), "Use core='skeleton'"),
+        (lambda: jaxcur.from_indices(as_entries(A), [0], [0]), "Use core='skeleton'"),
+        (lambda: jaxcur.sketch.embed(as_entries(A), 3, jax.random.key(0)), "every entry"),
+        (lambda: jaxcur.nystrom(as_function(A[:200]), 3), "reads the diagonal"),
+        (lambda: jax.jit(lambda: jaxcur.cur(aslinearoperator(A), 3))(), "operators.Function"),
+        (
+            lambda: jaxcur.cur(Function(*2 * [lambda _, X: X], (4, 3), "f4"), 1),
+            "rmatmat must return",
+        ),
+        (lambda: jaxcur.cur(Entries(lambda _, i, j: jnp.ones(2), (4, 3), "f4"), 1), "a scalar"),
+        (lambda: jaxcur.cur(Entries(lambda _, i, j: 1j, (4, 3), "f4"), 1), "complex"),
+        (lambda: Entries(gaussian_entry, (2**31, 3), "f4"), "from 1 to 2147483647"),
+        (lambda: Entries(gaussian_entry, 5, "f4"), r"shape must be \(m, n\)"),
+        (lambda: Function(A, A, (4, 3), "f4"), "matmat must be a function"),
+    ],
+)
+def test_refusals(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
