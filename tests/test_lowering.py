@@ -18,7 +18,7 @@ from jax.experimental.sparse import BCOO
 from reference import STRATEGIES, as_entries, as_function
 
 import jaxcur
-from jaxcur import nn
+from jaxcur import apps, nn
 
 RANK, KEY = 6, jax.random.key(0)
 HOST_ONLY = {
@@ -30,6 +30,7 @@ HOST_ONLY = {
     "CUR.trim",
     "Interpolative.to_scipy",
     "SoftSelector.schedule",
+    "svm_projection",
 }
 # These are layers of the user's model, so their products follow its precision as `x @ w` would.
 AT_THE_MODELS_PRECISION = {
@@ -69,6 +70,12 @@ ARGUMENTS = {
     "temperature": 0.5,
     "rtol": 0.5,
     "centred": False,
+    **dict.fromkeys(["b", "B", "y"], lambda A: A[:, :2]),
+    "W": lambda A: A,
+    "clusters": 3,
+    "start": 0,
+    "epsilon": 0.5,
+    "norm": 1.0,
     "block": lambda A: A[:8],
     "other": jaxcur.Stream.init((64, 64), RANK, cols=[0, 1]),
 }
@@ -83,6 +90,9 @@ INSTANCES = {
     nn.CURLoRA: lambda A: nn.CURLoRA(A, nn.CURMatrix(*factors(A))),
     nn.KVCache: lambda A: nn.KVCache(*2 * [nn.CURMatrix(*factors(A))], None),
     nn.LowRankPenalty: lambda A: nn.LowRankPenalty([(jnp.arange(RANK),) * 2], 0, RANK, 5),
+    apps.Encoder: lambda A: apps.Encoder(0, A[:, :RANK], A[:RANK], A[0], 0.0),
+    apps.MarginProjection: lambda A: apps.svm_projection(64, 16, KEY),
+    apps.PCASketch: lambda A: apps.PCASketch.init(A.shape, RANK, size=16).update(A, 0),
     nn.Moments: nn.Moments.of,
     nn.SoftSelector: lambda A: nn.SoftSelector(A[:RANK]),
 }
@@ -107,7 +117,7 @@ def methods(cls):
 
 
 def public_functions():
-    for module in (jaxcur, jaxcur.sketch, nn):
+    for module in (jaxcur, jaxcur.sketch, nn, apps):
         for name in module.__all__:
             member = getattr(module, name)
             if inspect.isfunction(member):
@@ -122,6 +132,13 @@ FUNCTIONS = {name: run for name, run in public_functions() if name not in HOST_O
 FUNCTIONS["guided"] = lambda A: jaxcur.select_rows(A, RANK, keep=[0], costs=A[0], target=A[:2])
 FUNCTIONS["exact scores"] = lambda A: jaxcur.leverage_scores(A, RANK, exact=True)
 FUNCTIONS["ridge scores"] = lambda A: jaxcur.leverage_scores(A, RANK, ridge=0.1)
+# These take arguments that their names alone do not give.
+FUNCTIONS["regression_coreset"] = lambda A: apps.regression_coreset(A[:, :3], A[:, 3], 16)
+FUNCTIONS["PCASketch.merge"] = lambda A: (s := INSTANCES[apps.PCASketch](A)).merge(s).finalize()
+FUNCTIONS["PCASketch.add_entries"] = lambda A: (
+    INSTANCES[apps.PCASketch](A).add_entries([0, 1], [1, 0], A[0, :2]).finalize()
+)
+FUNCTIONS["OnlinePCA.update"] = lambda A: apps.OnlinePCA.init(64, 1, 0.5, norm=9.0).update(A[0])
 FUNCTIONS["sparse"] = lambda A: jaxcur.cur_loss(BCOO.fromdense(A, nse=100), RANK)
 FUNCTIONS["function"] = lambda A: jaxcur.cur_loss(as_function(A), RANK)
 FUNCTIONS["entries"] = lambda A: jaxcur.cur_loss(as_entries(A), RANK)

@@ -113,6 +113,18 @@ def test_a_batch_is_the_same_sharded_or_inside_shard_map():
     run_python(PRELUDE + source, **FOUR)
 
 
+def test_sketched_pca_of_a_sharded_matrix():
+    source = """
+    A = rng.normal(size=(8000, 100)).astype("f4")
+    empty = jaxcur.apps.PCASketch.init(A.shape, 2)
+    sharded = jax.device_put(A, NamedSharding(mesh_of("Explicit"), P(("x", "y"))))
+    compiled = jax.jit(lambda A: empty.update(A, 0)).lower(sharded).compile()
+    assert moved(compiled) <= empty.sketch.size
+    np.testing.assert_allclose(compiled(sharded).sketch, empty.update(A, 0).sketch, atol=1e-4)
+    """
+    run_python(PRELUDE + source, **FOUR)
+
+
 def test_two_processes():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

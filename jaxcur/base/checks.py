@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcur.base.numerics import jax_dtype
+from jaxcur.base.numerics import jax_dtype, working_dtype
 
 T = TypeVar("T")
 LARGEST_SIZE = 2**31 - 1  # of a side, since indices are int32
@@ -46,6 +46,19 @@ def check_numeric(A: Any, dtype: np.dtype, name: str) -> None:
             f"{name} must be an array of numbers, got {type(A).__name__} "
             f"with dtype {getattr(A, 'dtype', dtype)}."
         )
+
+
+def check_fits(block: Array, most_rows: int, row: Array, name: str = "block") -> None:
+    """Refuse rows that a stream, which holds rows like `row`, would have to cut or round."""
+    if block.shape[1:] != row.shape or len(block) > most_rows:
+        raise ValueError(
+            f"{name} must have shape (at most {most_rows}, {len(row)}), got {block.shape}."
+        )
+    if (
+        jnp.issubdtype(block.dtype, jnp.inexact)
+        and np.promote_types(working_dtype(block.dtype), row.dtype) != row.dtype
+    ):
+        raise TypeError(f"{name} has dtype {block.dtype}: pass that dtype to init.")
 
 
 def check_range(peak: float, dtype: np.dtype, name: str) -> None:

@@ -24,11 +24,15 @@ def _scramble(x: Array) -> Array:
 
 def random_bits(key: Array | None, stream: Array | int, shape: tuple[int, ...]) -> Array:
     """Random uint32s. Streams of one key are independent; no key means `jax.random.key(0)`."""
+    return bits_at(key, stream, lax.iota(np.uint32, math.prod(shape)).reshape(shape))
+
+
+def bits_at(key: Array | None, stream: Array | int, positions: Array) -> Array:
+    """Some of a stream's numbers."""
     seed = jnp.uint32(stream + 1)
     for word in np.zeros(2, np.uint32) if key is None else jax.random.key_data(key):
         seed = _scramble(seed) ^ word
-    counter = lax.iota(np.uint32, math.prod(shape)).reshape(shape)
-    return _scramble(counter * np.uint32(0x9E3779B9) ^ _scramble(seed))
+    return _scramble(positions.astype(np.uint32) * np.uint32(0x9E3779B9) ^ _scramble(seed))
 
 
 @compiled("shape", "dtype")

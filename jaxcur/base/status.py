@@ -28,6 +28,10 @@ class Status(enum.IntEnum):
     OVER_NSE = 10
     BAD_BLOCK = 11
     BAD_MERGE = 12
+    RESPONSE_NOT_FINITE = 13
+    BAD_AFFINITY = 14
+    UNSETTLED = 15
+    OVER_NORM = 16
 
 
 class ErrorKind(enum.IntEnum):
@@ -60,6 +64,10 @@ _MESSAGES = {
     Status.OVER_NSE: "the chosen rows or columns hold more entries than nse: raise it, or omit it",
     Status.BAD_BLOCK: "a block's rows lie outside the stream's shape, or have been seen before",
     Status.BAD_MERGE: "streams to merge must share their key and cols, and none of their rows",
+    Status.RESPONSE_NOT_FINITE: "the second array (b, y or B) is not finite: it holds NaN or Inf",
+    Status.BAD_AFFINITY: "W must be symmetric and non-negative: try (W + W.T) / 2",
+    Status.UNSETTLED: "the eigenvectors have not settled: raise most_products",
+    Status.OVER_NORM: "the vectors have outgrown the norm that init was given",
     Status.LAYER_NOT_FINITE: "hidden or w_out is not finite: it holds NaN or Inf",
     Status.TOO_FEW_SAMPLES: (
         "hidden has too few calibration samples: there must be more than count, and several times "

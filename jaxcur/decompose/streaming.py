@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxcur.base.checks import as_count, as_indices, as_key, as_matrix, as_shape
+from jaxcur.base.checks import as_count, as_indices, as_key, as_matrix, as_shape, check_fits
 from jaxcur.base.noise import random_uniform
 from jaxcur.base.numerics import full_precision, jax_dtype, working_dtype
 from jaxcur.base.pytree import pytree, static
@@ -111,14 +111,8 @@ class Stream:
             ValueError: if the block is not finite, is out of range, or repeats rows. Under a trace
                 it is left out and counted in `refused`, and the stream goes on after it.
         """
-        block, m, n = as_matrix(block, "block"), len(self.seen), self.pool.shape[1]
-        if block.shape[1:] != (n,) or len(block) > m:
-            raise ValueError(f"block must have shape (at most {m}, {n}), got {block.shape}.")
-        if (
-            jnp.result_type(block, self.pool) != self.pool.dtype
-            and working_dtype(block.dtype) == block.dtype
-        ):
-            raise TypeError(f"block has dtype {block.dtype}: pass that dtype to init.")
+        block = as_matrix(block, "block")
+        check_fits(block, len(self.seen), self.pool[0])
         start = self.position if start is None else as_indices([start], "start", ())[0]
         stream, status = self._update(block, start)
         raise_on_failure(status)

@@ -18,31 +18,37 @@ def _inverse(M: Array) -> Array:
 
 def _forms(vectors: Array, gap: Array, step: float) -> tuple[Array, Array]:
     """The two terms of each vector's bound, for a barrier `gap` away that moves by `step`."""
+    if gap.ndim == 1:  # the vectors are the identity, which keeps the gap diagonal
+        new = 1 / (gap + step)
+        return new**2 / (step * (new / gap).sum()), new
     old, new = _inverse(gap), _inverse(gap + step * jnp.eye(len(gap), dtype=gap.dtype))
     solved = new @ vectors
     return energy(solved, 0) / (abs(step) * jnp.vdot(old, new).real), inner(vectors, solved)
 
 
 def dual_set(
-    V: Array, second: Array, steps: int, *, prefer_new: bool = True
+    V: Array, second: Array | None, steps: int, *, prefer_new: bool = True
 ) -> tuple[Array, Array]:
     """Columns of V, which may repeat, and squared weights s, for k < steps orthonormal rows V.
 
     With g = 1 - sqrt(k / steps), the least eigenvalue of V diag(s) V^H is at least g^2. If `second`
     is a vector of squared norms, s @ second <= sum(second). If it is a matrix U with l orthonormal
-    rows, the largest eigenvalue of U diag(s) U^H is at most (1 + sqrt(l / steps))^2.
+    rows, the largest eigenvalue of U diag(s) U^H is at most (1 + sqrt(l / steps))^2. None stands
+    for the identity, which bounds the weights themselves.
     """
     k, n = V.shape
     g = 1 - math.sqrt(k / steps)
-    U = second if second.ndim == 2 else V[:0]
-    stride = (1 + math.sqrt(len(U) / steps)) / g
+    U = second if second is not None and second.ndim == 2 else V[:0]
+    size = n if second is None else len(U)
+    identity = jnp.ones(n, V.real.dtype) if second is None else jnp.eye(size, dtype=U.dtype)
+    stride = (1 + math.sqrt(size / steps)) / g
 
     def step(state: tuple[Array, ...], _: None) -> tuple[tuple[Array, ...], tuple[Array, Array]]:
         below, above, new = state  # each sum's distance from its barrier
         lower = jnp.subtract(*_forms(V, below, -1))
         upper = (
             jnp.add(*_forms(U, above, stride))
-            if second.ndim == 2
+            if second is None or second.ndim == 2
             else divide(g * second, second.sum())
         )
         # Any column with upper <= lower will do, and one always exists.
@@ -52,12 +58,13 @@ def dual_set(
         weight = 2 / (take(lower, j) + take(upper, j))
         v, u = take(V, j, 1), take(U, j, 1)
         below += weight * jnp.outer(v, v.conj()) - jnp.eye(k, dtype=V.dtype)
-        above += stride * jnp.eye(len(U), dtype=U.dtype) - weight * jnp.outer(u, u.conj())
+        added = jnp.arange(n) == j if second is None else jnp.outer(u, u.conj())
+        above += stride * identity - weight * added
         return (below, above, new.at[j].set(False)), (j, weight)
 
     start: tuple[Array, ...] = (
         math.sqrt(steps * k) * jnp.eye(k, dtype=V.dtype),
-        stride * math.sqrt(steps * len(U)) * jnp.eye(len(U), dtype=U.dtype),
+        stride * math.sqrt(steps * size) * identity,
         jnp.ones(n, bool),
     )
     chosen, weights = loops.scan(step, start, length=steps)[1]

@@ -8,6 +8,21 @@ from jaxcur.base import loops
 from jaxcur.linalg.basics import adjoint, divide, energy, squared
 
 
+def spread_out(X: Array, count: int, key: Array) -> Array:
+    """Greedy k-means++: each centre is the best of a few columns drawn by squared distance."""
+    lengths = energy(X, 0)
+
+    def add(nearest: Array, key: Array) -> tuple[Array, Array]:
+        drawn = jax.random.choice(key, len(lengths), (4 + count.bit_length(),), p=nearest + 1e-30)
+        squares = lengths + lengths[drawn, None] - 2 * (adjoint(X[:, drawn]) @ X).real
+        after = jnp.clip(squares, 0, nearest)
+        best = after.sum(1).argmin()
+        return after[best], drawn[best]
+
+    far = jnp.full_like(lengths, 4 * lengths.max())
+    return X[:, loops.scan(add, far, jax.random.split(key, count))[1]]
+
+
 def lloyd(X: Array, centres: Array, steps: int, *, lines: bool) -> tuple[Array, Array]:
     """Each column's cluster, and the centres as columns.
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import enum
 from collections.abc import Callable
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -41,7 +41,23 @@ _NEEDED = {
 }
 
 
-class Operator(abc.ABC):
+class Source(abc.ABC):
+    """A matrix as the user describes it, before anything has been read."""
+
+    shape: Any
+    dtype: Any
+
+    @property
+    def on_host(self) -> bool:
+        """Whether Python must read it, so that only the steps between the reads can be compiled."""
+        return False
+
+    @abc.abstractmethod
+    def opened(self) -> Operator:
+        """Ready for one call's reads."""
+
+
+class Operator(Source):
     """One m x n matrix. Thin matrices are passed wide, with their long axis last."""
 
     error_kind: ClassVar[ErrorKind] = ErrorKind.EXACT
@@ -64,7 +80,6 @@ class Operator(abc.ABC):
 
     @property
     def on_host(self) -> bool:
-        """Whether Python reads it."""
         return self.access in (Access.FEW_PASSES, Access.HOST_PRODUCTS)
 
     @property
@@ -89,6 +104,9 @@ class Operator(abc.ABC):
     @abc.abstractmethod
     def premultiply(self, X: Array) -> Array:
         """X @ A."""
+
+    def opened(self) -> Operator:
+        return self
 
     def rows(self, indices: Array) -> Array:
         """A[indices]."""
@@ -159,17 +177,3 @@ class Operator(abc.ABC):
     def frozen(self) -> Operator:
         """The same matrix, with no derivative."""
         return lax.stop_gradient(self)
-
-
-class Source(abc.ABC):
-    """A matrix as the user describes it, before anything has been read."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-
-    on_host: ClassVar[bool] = False
-    """Whether Python must read it, so that only the steps between the reads can be compiled."""
-
-    @abc.abstractmethod
-    def opened(self) -> Operator:
-        """Ready for one call's reads."""

@@ -33,7 +33,7 @@ class Triplets(Source):
     compressed: tuple[Compressed, Compressed] | None = None
 
     @property
-    def dtype(self) -> np.dtype:  # type: ignore[override]
+    def dtype(self) -> np.dtype:
         return self.data.dtype
 
     def opened(self) -> Operator:

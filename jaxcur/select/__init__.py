@@ -9,6 +9,7 @@ from jaxcur.select.barrier import BSS, OptimalCUR
 from jaxcur.select.clustered import Clustered
 from jaxcur.select.lu import LU
 from jaxcur.select.pivoting import QR, Greedy, Osinsky
+from jaxcur.select.principal import Principal
 from jaxcur.select.random_pivots import RPQR
 from jaxcur.select.ridge_greedy import RidgeGreedy
 from jaxcur.select.sampling import Leverage, Norm, Uniform
@@ -38,6 +39,7 @@ METHODS: dict[str, Selector] = {
     "bss": BSS(),
     "optimal_cur": OptimalCUR(),
     "clustered": Clustered(),
+    "principal": Principal(),
 }
 
 
@@ -65,6 +67,7 @@ __all__ = [
     "Norm",
     "OptimalCUR",
     "Osinsky",
+    "Principal",
     "RidgeGreedy",
     "Selector",
     "TopLeverage",

@@ -22,7 +22,7 @@ from jaxcur.sketch.spectrum import Spectrum
 from jaxcur.sketch.subspace import completed
 
 
-def _sparsify(V: Array, second: Array, count: int) -> tuple[Array, Array]:
+def _sparsify(V: Array, second: Array | None, count: int) -> tuple[Array, Array]:
     """`dual_set`, which needs more steps than vectors: for fewer, on the leading count - 1."""
     if count == V.shape[1]:
         return jnp.arange(count, dtype=jnp.int32), jnp.ones(count, V.real.dtype)
@@ -45,6 +45,7 @@ class BSS(SpectralSelector):
 
     Attributes:
         norm: "frobenius", or "spectral" to bound that norm. This takes all of an exact SVD.
+            "weights" bounds each weight instead, by 1 + sqrt(n / r), as k-means needs.
         adaptive: draw this many of the columns by residual norm instead, with weight 1. That is the
             paper's near-optimal column reconstruction.
     """
@@ -53,7 +54,7 @@ class BSS(SpectralSelector):
     adaptive: int = static(default=0)
 
     def __post_init__(self) -> None:
-        as_choice(self.norm, "norm", ("frobenius", "spectral"))
+        as_choice(self.norm, "norm", ("frobenius", "spectral", "weights"))
         as_count(self.adaptive, "adaptive", least=0)
         object.__setattr__(self, "exact", self.exact or self.norm == "spectral")
 
@@ -73,7 +74,8 @@ class BSS(SpectralSelector):
         adaptive = min(self.adaptive, max(count - k - 1, 0))
         spectral = self.norm == "spectral" and k < len(spectrum.right)
         second = spectrum.right[k:] if spectral else spectrum.tails(A, k)
-        chosen, squares = _sparsify(spectrum.right[:k], second, count - adaptive)
+        bounded = None if self.norm == "weights" else second
+        chosen, squares = _sparsify(spectrum.right[:k], bounded, count - adaptive)
         if not adaptive:
             return Selection._merged(chosen, squares, A)
         return _with_more(A, chosen, squares, sample_residual(A, chosen, adaptive, key, False))

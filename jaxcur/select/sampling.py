@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcur.base.checks import check_non_negative
+from jaxcur.base.noise import random_uniform
 from jaxcur.base.pytree import pytree, static
 from jaxcur.base.status import Status, status_unless
 from jaxcur.cores import Core, LinearTime, Optimal
@@ -37,6 +38,15 @@ def draw(key: Array, scores: Array, count: int, *, replace: bool) -> tuple[Array
     speeds, drawn = lax.top_k(jnp.append(speeds, 0), count + 1)
     chance = -jnp.expm1(-p[drawn[:count]] / speeds[count])
     return drawn[:count], jnp.where(speeds[:count] > 0, 1 / chance, 0)
+
+
+def draw_evenly(scores: Array, count: int) -> tuple[Array, Array]:
+    """Like `draw` with replacement, but from one point in each equal stratum, and with no key."""
+    p = probabilities(scores)
+    edges = jnp.cumsum(p)
+    points = jnp.arange(count) + 0.5 + random_uniform(None, 13, (count,), p.dtype) / 2
+    drawn = jnp.minimum(jnp.searchsorted(edges, points * (edges[-1] / count)), len(p) - 1)
+    return drawn.astype(jnp.int32), divide(1, count * p[drawn])
 
 
 @pytree

@@ -1,0 +1,69 @@
+"""Canonical correlations from one sketch of a tall pair (Avron et al., 2013)."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxcur.apps.common import Result, as_responses, with_responses
+from jaxcur.base.checks import as_count, as_key, as_matrix
+from jaxcur.base.pytree import pytree
+from jaxcur.linalg.basics import adjoint, unit_of
+from jaxcur.linalg.orthonormal import Basis, orthonormalize
+from jaxcur.linalg.svd import svd
+from jaxcur.operators import Operator
+from jaxcur.operators.entry import on_inputs
+from jaxcur.select.selector import subkey
+from jaxcur.sketch import SparseSign, embed
+
+
+@pytree
+class CanonicalPairs(Result):
+    """The centred A @ `a_weights` and B @ `b_weights` have orthonormal columns that correlate."""
+
+    correlations: Array
+    a_weights: Array
+    b_weights: Array
+
+
+def cca(
+    A: ArrayLike,
+    B: ArrayLike,
+    key: Array | None = None,
+    *,
+    size: int | None = None,
+    center: bool = True,
+) -> CanonicalPairs:
+    """Canonical correlation analysis of two views of the same rows, on a sketch of `size` rows.
+
+    With d columns in all, correlations are off by up to about sqrt(2 d / size), and strong ones by
+    far less. `size` is 500 d by default. If it reaches half of the rows, the result is exact.
+
+    >>> x = jnp.linspace(0, 1, 50)[:, None]
+    >>> cca(x, 1 - 3 * x).correlations.round(4).tolist()
+    [1.0]
+    """
+    A = as_matrix(A)
+    B, _ = as_responses(B, "B", A.shape)
+    columns = A.shape[-1] + B.shape[-1]
+    size = 500 * columns if size is None else as_count(size, "size", least=columns + 1)
+    return _cca(A, B, key=as_key(key), size=size, center=bool(center)).check()
+
+
+@on_inputs("size", "center")
+def _cca(A: Operator, B: Array, key: Array | None, size: int, center: bool) -> CanonicalPairs:
+    def sketched(X: Array) -> Array:
+        return X if 2 * size >= len(X) else embed(X, size, subkey(key, 0), kind=SparseSign(2))
+
+    def basis(X: Array) -> Basis:
+        # Rounding leaves a little of the mean, so the constant goes first in the basis as well.
+        ones = sketched(jnp.ones_like(X[:, :1]))
+        columns = sketched(X) - ones * X.mean(0) if center else sketched(X)
+        units = jax.vmap(unit_of)(columns.T)
+        Q, W, rank = orthonormalize(jnp.concatenate([center * ones.T, (columns / units).T]))
+        return Basis(Q[1:], W[1:, 1:] / units, rank)
+
+    a, b = basis(A.to_dense()), basis(B.astype(jnp.result_type(B, A.dtype)))
+    U, correlations, Vh = svd(a.vectors.conj() @ b.vectors.T)
+    weights = a.transform.T @ U, b.transform.T @ adjoint(Vh)
+    return CanonicalPairs(with_responses(A, B), jnp.minimum(correlations, 1), *weights)._poisoned()

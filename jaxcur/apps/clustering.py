@@ -1,0 +1,110 @@
+"""k-means, and spectral clustering by the power method (Boutsidis, Kambadur and Gittens, 2015)."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxcur.apps.common import Result, centred
+from jaxcur.base.checks import as_count, as_key, as_matrix
+from jaxcur.base.noise import random_uniform
+from jaxcur.base.pytree import pytree
+from jaxcur.base.status import Status, status_unless
+from jaxcur.linalg.basics import divide, energy, root, take
+from jaxcur.linalg.clustering import lloyd, spread_out
+from jaxcur.linalg.eigen import leading_eigenvectors
+from jaxcur.operators import Access, Operator
+from jaxcur.operators.entry import Matrix, as_input, on_inputs
+from jaxcur.select.selector import subkey
+
+
+@pytree
+class Clusters(Result):
+    """A partition.
+
+    Attributes:
+        points: the rows that were clustered, which for a graph are its embedding.
+        cost: the sum of their squared distances from their `centres`.
+    """
+
+    labels: Array
+    centres: Array
+    points: Array
+    cost: Array
+
+
+def kmeans(
+    X: ArrayLike, clusters: int, key: Array | None = None, *, restarts: int = 4, steps: int = 25
+) -> Clusters:
+    """The best of several runs of k-means++ and Lloyd's iteration, for rows of few dimensions.
+
+    >>> float(kmeans(jnp.array([[0.0], [1.0], [10.0], [11.0]]), 2).cost)
+    1.0
+    """
+    X = as_matrix(X, "X")
+    return _kmeans(
+        X,
+        key=as_key(key),
+        clusters=as_count(clusters, "clusters", X.shape[-2]),
+        restarts=as_count(restarts, "restarts"),
+        steps=as_count(steps, "steps"),
+    ).check()
+
+
+def spectral_clustering(
+    W: Matrix, clusters: int, key: Array | None = None, *, most_products: int = 2000
+) -> Clusters:
+    """Cluster a graph, given its symmetric, non-negative affinities, dense or sparse.
+
+    The leading eigenvectors of D^(-1/2) W D^(-1/2) come from the power method with Chebyshev's
+    acceleration, until they have settled. Then k-means runs on their rows, at unit length.
+
+    >>> W = jnp.kron(jnp.eye(2), jnp.ones((3, 3)))
+    >>> labels = spectral_clustering(W, 2).labels
+    >>> (labels == labels[0]).tolist()
+    [True, True, True, False, False, False]
+    """
+    W = as_input(W, "W")
+    if W.shape[-1] != W.shape[-2] or jnp.issubdtype(W.dtype, jnp.complexfloating):
+        raise ValueError(f"W must be real and square, got {W.dtype} {W.shape}.")
+    clusters, most = (
+        as_count(clusters, "clusters", W.shape[-1]),
+        as_count(most_products, "most_products"),
+    )
+    return _spectral_clustering(W, key=as_key(key), clusters=clusters, most=most).check()
+
+
+@on_inputs("clusters", "restarts", "steps")
+def _kmeans(X: Operator, key: Array | None, clusters: int, restarts: int, steps: int) -> Clusters:
+    about_mean, mean = centred(X.frozen(), True)
+    unit = about_mean.energies.unit
+    points = about_mean.T.to_dense() / unit
+
+    def run(key: Array) -> tuple[Array, Array, Array]:
+        labels, centres = lloyd(points, spread_out(points, clusters, key), steps, lines=False)
+        return energy(points - take(centres, labels, 1)), labels.astype(jnp.int32), centres
+
+    runs = lax.map(run, jax.random.split(subkey(key, 0), restarts))
+    cost, labels, centres = (x[runs[0].argmin()] for x in runs)
+    found = labels, mean + unit * centres.T, X.to_dense(), cost * unit * unit
+    return Clusters(X.status(), *found)._poisoned()
+
+
+@on_inputs("clusters", "most")
+def _spectral_clustering(W: Operator, key: Array | None, clusters: int, most: int) -> Clusters:
+    W.require(Access.PRODUCTS, "Spectral clustering", "a sparse matrix or a Function")
+    W, n, unit = W.frozen(), W.shape[0], W.energies.unit
+    start = random_uniform(key, 10, (min(clusters + max(6, clusters // 2), n), n), W.dtype)
+    tests = jnp.stack([jnp.ones(n, W.dtype), start[0]])
+    forth, back = W.premultiply(tests) / unit, W.T.premultiply(tests) / unit
+    scale = divide(1, root(abs(forth[0])))
+    vectors, values, settled = leading_eigenvectors(
+        lambda X: W.premultiply(X * scale) * (scale / unit), start, clusters, most
+    )
+    valid = (
+        (energy(forth - back) <= 1e-6 * energy(forth)) & (forth[0] >= 0).all() & (values[0] < 1.01)
+    )
+    status = jnp.where(valid, status_unless(settled, Status.UNSETTLED), Status.BAD_AFFINITY)
+    found = kmeans(divide(vectors, root(energy(vectors, 0))).T, clusters, key)
+    status = jnp.where(W.status() == Status.OK, status, W.status())
+    return Clusters(status, found.labels, found.centres, found.points, found.cost)._poisoned()

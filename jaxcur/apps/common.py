@@ -1,0 +1,65 @@
+"""What the methods share: how they fail, and how they take responses."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcur.base.checks import as_matrix
+from jaxcur.base.pytree import pytree
+from jaxcur.base.status import Status, finite_status, poison, raise_on_failure
+from jaxcur.operators import Dense, Operator
+from jaxcur.operators.entry import as_input
+
+
+@pytree
+class Result:
+    """As for a CUR, a failure raises; under a trace it gives a `status` and NaN instead."""
+
+    status: Array
+
+    def check(self) -> Self:
+        """Raise a ValueError that names the cause unless the status is `OK`; else return self."""
+        raise_on_failure(self.status)
+        return self
+
+    def _poisoned(self) -> Self:
+        def spoilt(x: Array) -> Array:
+            return poison(x, self.status) if jnp.issubdtype(x.dtype, jnp.inexact) else x
+
+        return jax.tree.map(spoilt, self)
+
+
+def as_responses(b: Any, name: str, shape: tuple[int, ...]) -> tuple[Array, bool]:
+    """b as columns, one row for each of A's; and whether it came as a vector."""
+    b = b if isinstance(b, Array) else np.asarray(b)
+    if b.shape[: len(shape) - 1] != shape[:-1] or b.ndim > len(shape):
+        raise ValueError(f"{name}, of shape {b.shape}, does not fit a matrix of shape {shape}.")
+    single = b.ndim < len(shape)
+    return as_matrix(b[..., None] if single else b, name), single
+
+
+def with_responses(A: Operator, b: Array) -> Array:
+    """The status of both."""
+    return jnp.maximum(A.status(), finite_status(b, trouble=Status.RESPONSE_NOT_FINITE))
+
+
+def centred(X: Operator, center: bool) -> tuple[Operator, Array]:
+    """An array less its mean row, and that row."""
+    if not center:
+        return X, jnp.zeros(X.shape[1], X.dtype)
+    # Sums of differences from one row keep their digits under a large offset.
+    first = X.to_dense()[0]
+    shifted = X.to_dense() - first
+    mean = (shifted / len(shifted)).sum(0)
+    return Dense.of(shifted - mean), first + mean
+
+
+def as_samples(X: Any, center: bool) -> Any:
+    """Centring needs an array, since it would fill in any other input."""
+    matrix = as_input(X, "X")
+    if center and not isinstance(matrix, Array):
+        raise TypeError("Centring would make X dense: pass center=False, or X as an array.")
+    return matrix

@@ -1,0 +1,152 @@
+"""Principal components that use few features (Magdon-Ismail and Boutsidis, 2016; 2014)."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxcur.apps.common import Result, as_responses, as_samples, centred, with_responses
+from jaxcur.base import loops
+from jaxcur.base.checks import as_count
+from jaxcur.base.numerics import full_precision
+from jaxcur.base.pytree import pytree
+from jaxcur.cores.core import ColumnFit
+from jaxcur.decompose.selection import select_columns
+from jaxcur.linalg.basics import adjoint, divide, energy, put
+from jaxcur.linalg.orthonormal import orthonormalize
+from jaxcur.linalg.svd import svd
+from jaxcur.operators import Access, Dense, Operator
+from jaxcur.operators.entry import Matrix, on_inputs
+from jaxcur.select import Selector, as_selector
+
+
+@pytree
+class Encoder(Result):
+    """X ~ mean + (X - mean) @ encoder @ decoder.
+
+    Attributes:
+        encoder: (features, rank), and sparse.
+        decoder: (rank, features), the best one for that encoder.
+        loss: the share of X's variance that is lost.
+    """
+
+    encoder: Array
+    decoder: Array
+    mean: Array
+    loss: Array
+
+    @full_precision()
+    def transform(self, X: ArrayLike) -> Array:
+        """The codes of some rows."""
+        return (jnp.asarray(X) - self.mean[..., None, :]) @ self.encoder
+
+
+@pytree
+class LinearModel(Result):
+    """y ~ X @ coef + intercept, where `coef` is sparse."""
+
+    coef: Array
+    intercept: Array
+
+
+def sparse_encoder(
+    X: Matrix,
+    rank: int,
+    count: int,
+    key: Array | None = None,
+    *,
+    iterative: bool = False,
+    center: bool = True,
+    method: str | Selector = "principal",
+) -> Encoder:
+    """`rank` components, which together use only `count` features.
+
+    They lose exactly what the best approximation of that rank within those features does. With
+    `iterative`, each component has `count` features of its own, chosen for what the earlier ones
+    leave. `key` and `method` are as in `select_columns`.
+
+    >>> X = jnp.array([[3.0, 0, 0.1], [-3, 1, 0], [0, -1, 0]])
+    >>> (sparse_encoder(X, 1, 1).encoder[:, 0] != 0).tolist()
+    [True, False, False]
+    """
+    X, (selector, key) = as_samples(X, center), as_selector(method, key)
+    rank = as_count(rank, "rank", min(X.shape[-2:]))
+    count = as_count(count, "count", X.shape[-1], 1 if iterative else rank)
+    options = {"rank": rank, "count": count, "iterative": bool(iterative), "center": bool(center)}
+    return _sparse_encoder(X, key=key, selector=selector, **options).check()
+
+
+def eigenfeature_regression(
+    X: Matrix,
+    y: ArrayLike,
+    rank: int,
+    count: int,
+    key: Array | None = None,
+    *,
+    center: bool = True,
+    method: str | Selector = "principal",
+) -> LinearModel:
+    """Principal component regression on the codes of `sparse_encoder`, so on `count` features.
+
+    The paper's deterministic and randomised methods are `"bss"` and `"leverage"`.
+
+    >>> X = jnp.array([[3.0, 0, 0.1], [-3, 1, 0], [0, -1, 0]])
+    >>> abs(eigenfeature_regression(X, 2 * X[:, 0], 1, 1).coef).round(4).tolist()
+    [2.0, 0.0, 0.0]
+    """
+    X = as_samples(X, center)
+    y, single = as_responses(y, "y", X.shape)
+    encoder = sparse_encoder(X, rank, count, key, center=center, method=method)
+    return _regression(X, y, encoder, center=bool(center), single=single).check()
+
+
+@on_inputs("rank", "count", "iterative", "center")
+def _sparse_encoder(
+    X: Operator,
+    key: Array | None,
+    selector: Selector,
+    rank: int,
+    count: int,
+    iterative: bool,
+    center: bool,
+) -> Encoder:
+    X, mean = centred(X, center)
+
+    def within_columns(X: Operator, rank: int) -> tuple[Array, Array]:
+        """Rows of the encoder, transposed."""
+        chosen = select_columns(X, count, key, rank=rank, method=selector)
+        fit = ColumnFit.of(X, X.T.rows(chosen.indices))
+        weights = svd(fit.coordinates)[0][:, :rank].T @ fit.basis.transform
+        zeros = jnp.zeros((rank, X.shape[1]), X.dtype)
+        return zeros.at[:, chosen.indices].add(weights), chosen.status
+
+    def add_component(t: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        Q = orthonormalize(X.T.premultiply(state[0])).vectors
+        row, status = within_columns(Dense.of(X.to_dense() - Q.T @ X.coordinates(Q)), 1)
+        return put(state[0], t, row[0]), jnp.maximum(state[1], status)
+
+    if iterative:
+        X.require(Access.ARRAY, "The iterative encoder", "iterative=False")
+        empty = jnp.zeros((rank, X.shape[1]), X.dtype)
+        rows, status = loops.fori_loop(rank, add_component, (empty, X.status()))
+    else:
+        rows, status = within_columns(X, rank)
+    codes = ColumnFit.of(X, X.T.premultiply(rows))
+    total, explained = X.energies.rows.sum(), codes.coordinates / X.energies.unit
+    loss = jnp.maximum(divide(total - energy(explained), total), 0)
+    # Mixing the rows would fill in the iterative ones, so there the decoder takes the transform.
+    if iterative:
+        encoder, decoder = rows.T, codes.basis.transform.T @ codes.coordinates
+    else:
+        encoder, decoder = (codes.basis.transform @ rows).T, codes.coordinates
+    return Encoder(jnp.maximum(status, X.status()), encoder, decoder, mean, loss)._poisoned()
+
+
+@on_inputs("center", "single")
+def _regression(X: Operator, y: Array, fitted: Encoder, center: bool, single: bool) -> LinearModel:
+    status = jnp.maximum(with_responses(X, y), fitted.status)
+    responses, level = centred(Dense.of(y), center)
+    codes = centred(X, center)[0].T.premultiply(fitted.encoder.T).T
+    coef = fitted.encoder @ (adjoint(codes) @ responses.to_dense())
+    intercept = level - fitted.mean @ coef
+    model = (coef[:, 0], intercept[0]) if single else (coef, intercept)
+    return LinearModel(status, *model)._poisoned()

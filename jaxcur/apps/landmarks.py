@@ -1,0 +1,58 @@
+"""Feature selection for PCA (Boutsidis, Mahoney and Drineas, 2008)."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcur.apps.common import Result, as_samples, centred
+from jaxcur.base.checks import as_count
+from jaxcur.base.pytree import pytree
+from jaxcur.cores.core import ColumnFit
+from jaxcur.decompose.selection import select_columns
+from jaxcur.linalg.basics import divide, energy
+from jaxcur.operators import Operator
+from jaxcur.operators.entry import Matrix, on_inputs
+from jaxcur.select import Selector, as_selector
+
+
+@pytree
+class Landmarks(Result):
+    """Features that stand for all of them.
+
+    Attributes:
+        variance: the share of X's variance that the first 1, 2, ... of `indices` capture.
+    """
+
+    indices: Array
+    variance: Array
+
+
+def landmark_features(
+    X: Matrix,
+    count: int,
+    key: Array | None = None,
+    *,
+    center: bool = True,
+    method: str | Selector = "auto",
+) -> Landmarks:
+    """`count` features that capture nearly as much as that many principal components.
+
+    `key` and `method` are as in `select_columns`. The paper's is `"two_stage"`.
+
+    >>> X = jnp.array([[3.0, 0, 3], [-3, 1, -3], [0, -1, 0]])
+    >>> round(float(landmark_features(X, 2).variance[-1]), 4)
+    1.0
+    """
+    X, (selector, key) = as_samples(X, center), as_selector(method, key)
+    count = as_count(count, "count", X.shape[-1])
+    return _landmarks(X, key=key, selector=selector, count=count, center=bool(center)).check()
+
+
+@on_inputs("count", "center")
+def _landmarks(
+    X: Operator, key: Array | None, selector: Selector, count: int, center: bool
+) -> Landmarks:
+    X, _ = centred(X, center)
+    chosen = select_columns(X, count, key, method=selector)
+    captured = ColumnFit.of(X, X.T.rows(chosen.indices)).coordinates / X.energies.unit
+    variance = divide(jnp.cumsum(energy(captured, 1)), X.energies.rows.sum())
+    return Landmarks(jnp.maximum(chosen.status, X.status()), chosen.indices, variance)._poisoned()

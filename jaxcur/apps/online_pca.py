@@ -1,0 +1,117 @@
+"""PCA that answers for each vector before it sees the next (Boutsidis et al., 2015)."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxcur.base import loops
+from jaxcur.base.checks import as_count, check_fits, check_non_negative
+from jaxcur.base.numerics import full_precision, jax_dtype, working_dtype
+from jaxcur.base.pytree import pytree
+from jaxcur.base.status import Status, finite_status, poison, raise_on_failure, status_unless
+from jaxcur.linalg.basics import adjoint, divide, energy, put, root
+from jaxcur.linalg.svd import svd
+
+
+@pytree
+class OnlinePCA:
+    """A `scan` carry, which adds a direction whenever the residuals have piled up along it.
+
+    The outputs y lose at most epsilon ||X||_F^2 more than offline PCA of that rank does, where
+    x ~ y @ `basis`. They have 8 rank / epsilon^2 entries, of which only the first `used` are
+    nonzero: usually far fewer.
+
+    >>> X = jnp.tile(jnp.eye(50)[:2], (100, 1))
+    >>> state = OnlinePCA.init(50, 1, 0.5, norm=jnp.linalg.norm(X))
+    >>> state, Y = jax.lax.scan(OnlinePCA.update, state, X)
+    >>> Y.shape, int(state.used)
+    ((200, 32), 2)
+    """
+
+    basis: Array
+    used: Array
+    piled: Array  # the Gram matrix of the residuals, in units of `step`
+    ceiling: Array  # on its largest eigenvalue
+    step: Array  # the least length of residuals that earns a direction
+
+    @classmethod
+    def init(
+        cls,
+        features: int,
+        rank: int,
+        epsilon: float,
+        *,
+        norm: ArrayLike,
+        dtype: DTypeLike = jnp.float32,
+    ) -> OnlinePCA:
+        """`norm` is ||X||_F for all the vectors to come, or a bound on it."""
+        features, dtype = as_count(features, "features"), working_dtype(jax_dtype(dtype))
+        if not (isinstance(epsilon, int | float) and 0 < epsilon <= 1):
+            raise ValueError(f"epsilon must be a number in (0, 1], got {epsilon!r}.")
+        check_non_negative(norm, "norm")
+        size = math.ceil(8 * as_count(rank, "rank", features) / epsilon**2)
+        step = jnp.asarray(norm, jnp.finfo(dtype).dtype) / size**0.5
+        basis, piled = (
+            jnp.zeros((rows, features), dtype) for rows in (min(size, features), features)
+        )
+        return cls(basis, jnp.int32(0), piled, 0 * step, step)
+
+    def update(self, x: ArrayLike) -> tuple[OnlinePCA, Array]:
+        """The next state, and the output for x.
+
+        Raises:
+            ValueError: if x is not finite, or the vectors have outgrown `norm` and filled the
+                basis. Under a trace the output is NaN instead, and the state is as before.
+        """
+        x = jnp.asarray(x)
+        check_fits(x[None], 1, self.basis[0], "x[None]")
+        state, y, status = self._update(x.astype(self.basis.dtype))
+        raise_on_failure(status)
+        return state, y
+
+    def _residual(self, x: Array) -> Array:
+        return x - (self.basis.conj() @ x) @ self.basis
+
+    def _is_due(self, x: Array) -> Array:
+        return self.ceiling + energy(self._residual(x)) >= 2
+
+    def _looked_at(self, x: Array) -> OnlinePCA:
+        """With the exact ceiling, or if that is too high a new direction."""
+        r = self._residual(x)
+        _, values, vectors = svd(self.piled + jnp.outer(r.conj(), r))
+        new = self._residual(vectors[0])
+        new = divide(new, root(energy(new)))
+        grow = values[0] >= 1.5  # short of the paper's 2, so that looks stay far apart
+        rest = jnp.eye(len(x), dtype=x.dtype) - grow * jnp.outer(new.conj(), new)
+        second = values[1] if len(x) > 1 else 0
+        basis = jnp.where(grow, put(self.basis, self.used, new), self.basis)
+        state = OnlinePCA(
+            basis, self.used + grow, adjoint(rest) @ self.piled @ rest, self.ceiling, self.step
+        )
+        ceiling = jnp.where(grow, second, values[0]) - energy(state._residual(x))
+        return dataclasses.replace(state, ceiling=ceiling)
+
+    @jax.jit
+    @full_precision()
+    def _update(self, x: Array) -> tuple[OnlinePCA, Array, Array]:
+        finite = finite_status(x)
+        scaled = jax.lax.stop_gradient(jnp.where(finite == Status.OK, divide(x, self.step), 0))
+        state = loops.while_loop(
+            lambda state: state._is_due(scaled) & (state.used <= len(self.basis)),
+            lambda state: state._looked_at(scaled),
+            self,
+        )
+        fits = (state.used <= len(self.basis)) & ((self.step > 0) | ~x.any())
+        fits &= jnp.isfinite(state.ceiling)
+        status = jnp.where(finite == Status.OK, status_unless(fits, Status.OVER_NORM), finite)
+        r = state._residual(scaled)
+        piled, ceiling = state.piled + jnp.outer(r.conj(), r), state.ceiling + energy(r)
+        state = dataclasses.replace(state, piled=piled, ceiling=ceiling)
+        state = jax.tree.map(lambda new, old: jnp.where(status == Status.OK, new, old), state, self)
+        return state, poison(state.basis.conj() @ x, status), status

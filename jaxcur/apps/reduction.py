@@ -1,0 +1,66 @@
+"""Fewer dimensions for k-means (Boutsidis, Zouzias, Mahoney and Drineas, 2015)."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcur.apps.common import Result
+from jaxcur.base.checks import as_choice, as_count, as_key
+from jaxcur.base.pytree import pytree
+from jaxcur.decompose.selection import select_columns
+from jaxcur.linalg.basics import adjoint
+from jaxcur.operators import Operator
+from jaxcur.operators.entry import Matrix, as_input, on_inputs
+from jaxcur.select import BSS, Leverage
+from jaxcur.sketch import randomized_svd
+
+_SELECTORS = {"leverage": Leverage(replace=True), "bss": BSS(norm="weights")}
+
+
+@pytree
+class Reduction(Result):
+    """`data` is X @ `projection`, on which k-means can run in place of X.
+
+    Attributes:
+        indices: the features that were kept and rescaled, if the method selects.
+    """
+
+    data: Array
+    projection: Array
+    indices: Array | None
+
+
+def reduce_for_kmeans(
+    X: Matrix, clusters: int, size: int, key: Array | None = None, *, method: str = "svd"
+) -> Reduction:
+    """X in `size` dimensions, where a good partition into `clusters` is also good for X.
+
+    Args:
+        method: "svd" projects onto approximate singular vectors, and needs only `size = clusters`.
+            "sign" multiplies by random signs. "leverage" and "bss" keep features, the first at
+            random and the second deterministically. "sign" and "leverage" need a `key`.
+
+    >>> reduce_for_kmeans(jnp.eye(50), 3, 3).data.shape
+    (50, 3)
+    """
+    X, method = as_input(X, "X"), as_choice(method, "method", ("svd", "sign", *_SELECTORS))
+    if key is None and method in ("sign", "leverage"):
+        raise TypeError(f"key is required, because method={method!r} makes a random draw.")
+    clusters = min(as_count(clusters, "clusters", X.shape[-2]), X.shape[-1])
+    size = as_count(size, "size", min(X.shape[-2:]) if method == "svd" else X.shape[-1])
+    return _reduce(X, key=as_key(key), clusters=clusters, size=size, method=method).check()
+
+
+@on_inputs("clusters", "size", "method")
+def _reduce(X: Operator, key: Array, clusters: int, size: int, method: str) -> Reduction:
+    n, real = X.shape[1], jnp.finfo(X.dtype).dtype
+    if method in _SELECTORS:
+        chosen = select_columns(X, size, key, rank=clusters, method=_SELECTORS[method])
+        projection = jax.nn.one_hot(chosen.indices, n, dtype=real, axis=0) * chosen.weights
+        data = X.columns(chosen.indices) * chosen.weights
+        return Reduction(chosen.status, data, projection, chosen.indices)._poisoned()
+    if method == "svd":
+        projection = adjoint(randomized_svd(X, size, key, power_steps=1)[2])
+    else:
+        projection = jax.random.rademacher(key, (n, size), real) / size**0.5
+    return Reduction(X.status(), X.T.premultiply(projection.T).T, projection, None)._poisoned()

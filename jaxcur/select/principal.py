@@ -1,0 +1,29 @@
+"""Greedy selection for the leading principal components alone."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcur.base.pytree import pytree
+from jaxcur.linalg.regression import forward_selection
+from jaxcur.operators.operator import Operator
+from jaxcur.select.selector import Selection, Selector
+from jaxcur.sketch.spectrum import Spectrum
+
+
+@pytree
+class Principal(Selector):
+    """Take the column that explains most of A's best approximation of the rank aimed at.
+
+    Where the count exceeds that rank, the spare columns sharpen those components and add no others.
+    """
+
+    @property
+    def is_distinct(self) -> bool:
+        return True
+
+    def choose_columns(self, A: Operator, count: int, rank: int, key: Array | None) -> Selection:
+        spectrum = Spectrum.of(A, max(rank, count), key, exact=False)
+        inside = spectrum.values[:, None] * spectrum.right
+        target = jnp.diag(spectrum.values)[:, :rank].astype(A.dtype)
+        outside = spectrum.tails(A, len(inside))
+        return Selection._unweighted(forward_selection(inside, target, count, outside=outside), A)
