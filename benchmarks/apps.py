@@ -66,7 +66,7 @@ def encoder(large):
         lambda H: lost(X, X @ np.asarray(H)),
         {
             "jaxcur iterative": lambda: apps().sparse_encoder(X, k, each, iterative=True).encoder,
-            "jaxcur batch": lambda: apps().sparse_encoder(X, k, each).encoder,
+            "jaxcur batch": lambda: apps().sparse_encoder(X, k, k * each).encoder,
             "SparsePCA": lambda: peer().fit(X).components_.T,
         },
     )

@@ -130,6 +130,27 @@ def test_truncated_lstsq(given, dtype):
     assert relative_error(exact, apps.truncated_lstsq(given(A), b, 8, KEY)) < 1e-3
 
 
+def test_truncated_lstsq_on_a_flat_spectrum():
+    A, b = gaussian(200, 150), gaussian(200)
+    u, s, vh = np.linalg.svd(double(A))
+    assert relative_error(vh[:8].T @ (u[:, :8].T @ b / s[:8]), apps.truncated_lstsq(A, b, 8)) < 3e-3
+    with pytest.raises(ValueError, match="most_steps"):
+        apps.truncated_lstsq(A, b, 8, most_steps=2)
+
+
+def test_truncated_lstsq_derivative():
+    A, b, change = double(decaying(200, 150)), gaussian(200), gaussian(200, 150)
+
+    def exact(A):
+        u, s, vh = np.linalg.svd(A)
+        return vh[:8].T @ (u[:, :8].T @ b / s[:8])
+
+    slope = jax.jvp(lambda A: apps.truncated_lstsq(A, b, 8), (A.astype("f4"),), (change,))[1]
+    assert (
+        relative_error((exact(A + 1e-7 * change) - exact(A - 1e-7 * change)) / 2e-7, slope) < 1e-3
+    )
+
+
 def test_truncated_lstsq_beyond_the_rank():
     A, b = low_rank(200, 150, 3), gaussian(200)
     assert relative_error(np.linalg.pinv(double(A), 1e-5) @ b, apps.truncated_lstsq(A, b, 8)) < 1e-4

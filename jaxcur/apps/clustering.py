@@ -52,7 +52,7 @@ def kmeans(
 
 
 def spectral_clustering(
-    W: Matrix, clusters: int, key: Array | None = None, *, most_products: int = 2000
+    W: Matrix, clusters: int, key: Array | None = None, *, most_steps: int = 2000
 ) -> Clusters:
     """Cluster a graph, given its symmetric, non-negative affinities, dense or sparse.
 
@@ -69,7 +69,7 @@ def spectral_clustering(
         raise ValueError(f"W must be real and square, got {W.dtype} {W.shape}.")
     clusters, most = (
         as_count(clusters, "clusters", W.shape[-1]),
-        as_count(most_products, "most_products"),
+        as_count(most_steps, "most_steps"),
     )
     return _spectral_clustering(W, key=as_key(key), clusters=clusters, most=most).check()
 

@@ -66,7 +66,7 @@ _MESSAGES = {
     Status.BAD_MERGE: "streams to merge must share their key and cols, and none of their rows",
     Status.RESPONSE_NOT_FINITE: "the second array (b, y or B) is not finite: it holds NaN or Inf",
     Status.BAD_AFFINITY: "W must be symmetric and non-negative: try (W + W.T) / 2",
-    Status.UNSETTLED: "the eigenvectors have not settled: raise most_products",
+    Status.UNSETTLED: "the iteration has not settled: raise most_steps",
     Status.OVER_NORM: "the vectors have outgrown the norm that init was given",
     Status.LAYER_NOT_FINITE: "hidden or w_out is not finite: it holds NaN or Inf",
     Status.TOO_FEW_SAMPLES: (

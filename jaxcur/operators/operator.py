@@ -157,6 +157,16 @@ class Operator(Source):
             state = step(state)
         return state
 
+    def repeat_while(
+        self, go: Callable[[State], Array], step: Callable[[State], State], state: State
+    ) -> State:
+        """A loop of unknown length whose steps may read A."""
+        if not self.on_host:
+            return loops.while_loop(go, step, state)
+        while go(state):
+            state = step(state)
+        return state
+
     def with_products(self, rank: int, key: Array | None) -> Operator:
         """A itself, or if it cannot be multiplied a stand-in that is good to about this rank."""
         return self

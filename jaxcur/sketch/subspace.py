@@ -21,13 +21,18 @@ def row_basis(
 
     Rows beyond A's numerical rank are zero.
     """
+    basis = orthonormalize(mix_rows(A, size, key), slack=slack).vectors
+    return powered(A, basis, power_steps, slack) if power_steps else basis
 
-    def power_step(basis: Array) -> Array:
+
+def powered(A: Operator, basis: Array, steps: int, slack: float = TIGHT) -> Array:
+    """A basis after some steps of subspace iteration."""
+
+    def step(basis: Array) -> Array:
         column_basis = orthonormalize(A.T.coordinates(basis), slack=ROUGH).vectors
         return orthonormalize(A.coordinates(column_basis), slack=slack).vectors
 
-    basis = orthonormalize(mix_rows(A, size, key), slack=slack).vectors
-    return A.repeat(power_steps, power_step, basis) if power_steps else basis
+    return A.repeat(steps, step, basis)
 
 
 def completed(basis: Array) -> Array:
