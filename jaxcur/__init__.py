@@ -17,7 +17,7 @@ from jaxcur.select.selector import Selection
 from jaxcur.sketch.leverage import leverage_scores
 
 __version__ = "0.1.0"
-__getattr__ = lazy_submodules(__name__, {"apps": None, "nn": None})
+__getattr__ = lazy_submodules(__name__, "apps", "nn", "plot", "sklearn")
 
 __all__ = [
     "CUR",

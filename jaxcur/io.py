@@ -1,9 +1,11 @@
 """Saving and loading results and parameter trees, as safetensors files.
 
 The file's metadata holds the format's version, and the tree as JSON. In it, each node is an object
-with one key: "array", "key", "value", "dict", "list", "tuple", or the public name of a class.
+with one key: "array", "key", "value", "dict", "list", "tuple", "csr", "bcoo", a kind of date, or
+the public name of a class.
 """
 
+import datetime
 import json
 import os
 import pkgutil
@@ -16,8 +18,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcur.operators.formats import is_instance, is_scipy
+
 _VERSION = 1
-_RESULTS = "CUR", "Info", "Factors", "Interpolative", "Selection"
+_RESULTS = "CUR", "Info", "Factors", "Interpolative", "Selection", "Stream"
 _LAYERS = "CURMatrix", "CURLinear", "CUREmbedding", "CURLoRA", "KVCache", "SoftSelector"
 _STATES = "LowRankPenalty", "Moments", "Pruned"
 _CLASSES = {name: name for name in _RESULTS} | {name: f"nn.{name}" for name in _LAYERS + _STATES}
@@ -80,6 +84,24 @@ def _encode(node: Any, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
         host = np.asarray(node, node.dtype.newbyteorder("<"))
         arrays[str(len(arrays))] = host.ravel().view(np.uint8)
         return {"array": [str(len(arrays) - 1), host.dtype.name, host.shape]}
+    if is_scipy(node) and node.format == "csr":
+        parts = [_encode(x, arrays) for x in (node.data, node.indices, node.indptr)]
+        return {"csr": [kind.endswith("matrix"), parts, node.shape]}
+    if is_instance(node, "jax.experimental.sparse", "BCOO"):
+        parts = [_encode(x, arrays) for x in (node.data, node.indices)]
+        return {"bcoo": [parts, node.shape, node.indices_sorted, node.unique_indices]}
+    if is_instance(node, "pandas", "Timestamp"):
+        zone = getattr(node.tz, "key", None) or getattr(node.tz, "zone", None)
+        return {"timestamp": [node.isoformat(), node.unit, zone]}
+    if is_instance(node, "pandas", "Period"):
+        return {"period": [node.ordinal, node.freqstr]}
+    if is_instance(node, "pandas", "Timedelta"):
+        return {"timedelta": [int(node.asm8.astype(np.int64)), node.unit]}
+    if is_instance(node, "pandas", "Interval"):
+        ends = [x.item() if isinstance(x, np.generic) else x for x in (node.left, node.right)]
+        return {"interval": _encode([*ends, node.closed], arrays)}
+    if type(node) in (datetime.date, datetime.datetime):
+        return {kind: node.isoformat()}
     if node is None or isinstance(node, bool | int | float | str):
         return {"value": node}
     if isinstance(node, Mapping):
@@ -93,14 +115,54 @@ def _encode(node: Any, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     )
 
 
+def _host_array(content: Any, file: Any) -> np.ndarray:
+    name, dtype, shape = content
+    return file.get_tensor(name).view(jnp.dtype(dtype)).reshape(shape)
+
+
+def _pandas_label(kind: str, content: Any) -> Any:
+    import pandas
+
+    match kind:
+        case "timestamp":
+            moment = pandas.Timestamp(content[0]).as_unit(content[1])
+            return moment.tz_convert(content[2]) if content[2] else moment
+        case "period":
+            return pandas.Period(ordinal=content[0], freq=content[1])
+        case "timedelta":
+            return pandas.Timedelta(np.timedelta64(*content))
+    return pandas.Interval(*content)
+
+
 def _decode(node: dict[str, Any], file: Any) -> Any:
     [(kind, content)] = node.items()
     match kind:
         case "array":
-            name, dtype, shape = content
-            host = file.get_tensor(name).view(jnp.dtype(dtype)).reshape(shape)
+            host = _host_array(content, file)
             fits = jax.dtypes.canonicalize_dtype(host.dtype) == host.dtype
             return jnp.asarray(host) if fits else host
+        case "csr":
+            import scipy.sparse
+
+            is_matrix, parts, shape = content
+            make = scipy.sparse.csr_matrix if is_matrix else scipy.sparse.csr_array
+            matrix = make(tuple(_host_array(part["array"], file) for part in parts), shape)
+            matrix.check_format()  # SciPy's kernels trust the indices
+            return matrix
+        case "bcoo":
+            from jax.experimental.sparse import BCOO
+
+            parts, shape, is_sorted, unique = content
+            data, indices = (_decode(part, file) for part in parts)
+            matrix = BCOO(
+                (data, indices), shape=shape, indices_sorted=is_sorted, unique_indices=unique
+            )
+            matrix.data = data  # which may be wider than JAX would keep
+            return matrix
+        case "timestamp" | "period" | "timedelta" | "interval":
+            return _pandas_label(kind, _decode(content, file) if kind == "interval" else content)
+        case "date" | "datetime":
+            return getattr(datetime, kind).fromisoformat(content)
         case "key":
             return jax.random.wrap_key_data(_decode(content[0], file), impl=content[1])
         case "value":

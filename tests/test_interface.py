@@ -118,6 +118,15 @@ def test_import_changes_no_setting_and_loads_no_extra():
         before = dict(jax.config.values)
         import jaxcur
         assert before.items() <= jax.config.values.items()
-        assert not {"optax", "matplotlib", "sklearn"} & set(sys.modules)
+        assert not {"optax", "matplotlib", "sklearn", "pandas", "scipy.sparse"} & set(sys.modules)
+
+        sys.modules.update(dict.fromkeys(["matplotlib", "sklearn", "flax"]))
+        for module, name in (jaxcur, "plot"), (jaxcur, "sklearn"), (jaxcur.nn, "nnx"):
+            try:
+                getattr(module, name)
+            except ImportError as error:
+                assert "pip install" in str(error)
+            else:
+                raise AssertionError(name)
         """
     )

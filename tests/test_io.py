@@ -1,12 +1,17 @@
 """Saving and loading."""
 
+import datetime
+from dataclasses import replace
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 import safetensors.numpy
+import scipy.sparse
+from jax.experimental.sparse import BCOO
 from reference import gaussian
 
 import jaxcur
@@ -64,6 +69,45 @@ def test_round_trip(tmp_path):
 
 def test_version_1_opens():
     assert_identical(jaxcur.load(VERSION_1), one_of_everything())
+
+
+def sparse_and_labelled():
+    """What the second committed file holds."""
+    A = np.array([[0, 1.5, 0], [2, 0, 1 / 3]])
+    labels = [
+        pd.date_range("2020-03-01", periods=2, tz="Europe/Paris"),
+        pd.period_range("2020-01", periods=2, freq="M"),
+        pd.to_timedelta([1, 2], "s"),
+        pd.interval_range(0, 2),
+        pd.MultiIndex.from_tuples([("a", 1), ("b", 2)]),
+        [datetime.date(2020, 1, 1), 2.5],
+    ]
+    base = one_of_everything()["results"][0]
+    named = [replace(base, row_labels=tuple(rows), col_labels=("é", "$")) for rows in labels]
+    matrices = scipy.sparse.csr_array(A), scipy.sparse.csr_matrix(A * 1j), BCOO.fromdense(A)
+    return named, matrices
+
+
+def test_sparse_matrices_and_labels(tmp_path):
+    jaxcur.save(tmp_path / "file", sparse_and_labelled())
+    for path in tmp_path / "file", VERSION_1.with_stem("format_1_sparse_labelled"):
+        (named, matrices), (expected_named, expected) = jaxcur.load(path), sparse_and_labelled()
+        assert_identical([named, matrices[2]], [expected_named, expected[2]])
+        assert repr([d.row_labels for d in named]) == repr([d.row_labels for d in expected_named])
+        for found, matrix in zip(matrices[:2], expected[:2], strict=True):
+            assert type(found) is type(matrix)
+            assert_identical(found.toarray(), matrix.toarray())
+
+
+def test_real_results_work_after_loading(tmp_path):
+    A = gaussian(12, 8)
+    inputs = scipy.sparse.coo_array(A), pd.DataFrame(A), jnp.bfloat16(np.stack([A, -A]))
+    results = [jaxcur.from_indices(given, [0, 3], [1, 2]) for given in inputs]
+    stream = jaxcur.Stream.init(A.shape, 2).update(A[:6])
+    jaxcur.save(tmp_path / "file", [results, stream])
+    loaded, resumed = jaxcur.load(tmp_path / "file")
+    assert_identical([(d.U, d.factors) for d in loaded], [(d.U, d.factors) for d in results])
+    assert_identical(resumed.update(A[6:]).finalize(), stream.update(A[6:]).finalize())
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):

@@ -69,7 +69,7 @@ def _settled_basis(A: Operator, rank: int, key: Array | None, most: int) -> tupl
         allowed = 1e-3 * (s[:rank] - s[-1]) + 32 * epsilon(s) * s[0]
         return (
             orthonormalize(image).vectors,
-            ~(residuals * s[-1] > allowed * s[:rank]).any(),
+            ~(residuals * divide(s[-1], s[:rank]) ** 3 > allowed).any(),
             steps + 1,
         )
 

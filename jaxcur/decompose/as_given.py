@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxcur.base.checks import LARGEST_SIZE, as_count
 from jaxcur.base.status import Status, poison, status_unless
 from jaxcur.operators.formats import is_sparse, sparse_part
+from jaxcur.operators.tables import is_table, labels_at
 
 
 def as_nse(nse: Any) -> int | None:
@@ -16,12 +17,16 @@ def as_nse(nse: Any) -> int | None:
 
 
 def as_given(d: Any, A: Any, nse: int | None, distinct: bool) -> Any:
-    """A `CUR` or an `Interpolative`, whose parts of A are sparse if A is.
+    """A `CUR` or an `Interpolative`, whose parts of A are sparse or labelled if A is.
 
     Args:
         nse: the room for entries in each part. By default they cannot overflow it.
         distinct: whether no index can repeat, so that a part has no more entries than A.
     """
+    if is_table(A):
+        return dataclasses.replace(
+            d, row_labels=labels_at(A, 0, d.rows), col_labels=labels_at(A, 1, d.cols)
+        )
     if not is_sparse(A):
         return d
     is_cur = hasattr(d, "factors")

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxcur.base.checks import as_count
 from jaxcur.base.numerics import epsilon, full_precision
-from jaxcur.base.pytree import pytree
+from jaxcur.base.pytree import pytree, static
 from jaxcur.base.status import ErrorKind, poison, raise_on_failure, settings_status
 from jaxcur.cores.core import ColumnFit
 from jaxcur.cores.error import reported_error
@@ -25,6 +25,7 @@ from jaxcur.operators.dense import Dense
 from jaxcur.operators.entry import Matrix, as_input, on_inputs
 from jaxcur.operators.formats import densified
 from jaxcur.operators.operator import Operator
+from jaxcur.operators.tables import Labels
 from jaxcur.select import Selector, as_selector
 
 
@@ -36,7 +37,7 @@ class Interpolative:
         skeleton: exactly A[:, cols], A[rows], or A[rows][:, cols].
         left, right: coefficients, with the identity in `left[rows]` and `right[:, cols]`.
         rows, cols: int32 indices. Where a sampling method repeats one, the repeat gets zeros.
-        info: as for a CUR.
+        info, row_labels, col_labels: as for a CUR.
     """
 
     left: Array | None
@@ -45,6 +46,8 @@ class Interpolative:
     rows: Array | None
     cols: Array | None
     info: Info
+    row_labels: Labels = static(default=None)
+    col_labels: Labels = static(default=None)
 
     __array_ufunc__ = None  # makes NumPy hand `x @ d` to __rmatmul__
 

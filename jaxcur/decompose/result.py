@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,11 +12,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcur.base.pytree import pytree
+from jaxcur.base.pytree import pytree, static
 from jaxcur.base.status import ErrorKind, Status, raise_on_failure
 from jaxcur.cores.explicit import explicit_core, product_epsilons
 from jaxcur.cores.factors import Factors
 from jaxcur.operators.formats import densified, is_sparse, swapped
+from jaxcur.operators.tables import Labels
 
 
 @pytree
@@ -48,6 +50,7 @@ class CUR:
         col_mask, row_mask: false where an index is only padding.
         factors: the same approximation, as a pytree of floats.
         info: its error, rank and status.
+        row_labels, col_labels: the names of `rows` and `cols`, if A is a DataFrame.
     """
 
     C: Any
@@ -58,6 +61,8 @@ class CUR:
     row_mask: Array
     factors: Factors
     info: Info
+    row_labels: Labels = static(default=None)
+    col_labels: Labels = static(default=None)
 
     __array_ufunc__ = None  # makes NumPy hand `x @ d` to __rmatmul__
 
@@ -95,6 +100,8 @@ class CUR:
             row_mask=self.col_mask,
             factors=self.factors.T,
             info=self.info,
+            row_labels=self.col_labels,
+            col_labels=self.row_labels,
         )
 
     def to_dense(self) -> Array:
@@ -132,6 +139,8 @@ class CUR:
             row_mask=self.row_mask[..., :n_rows],
             factors=Factors(left[..., :height], core[..., :height, :width], right[..., :width, :]),
             info=self.info,
+            row_labels=self.row_labels and self.row_labels[:n_rows],
+            col_labels=self.col_labels and self.col_labels[:n_cols],
         )
 
     def check(self) -> CUR:
@@ -156,7 +165,8 @@ class CUR:
         ):
             lines += _describe(self.info)
             if not batch:
-                lines += [f"cols   {_abridged(self.cols)}", f"rows   {_abridged(self.rows)}"]
+                lines.append(f"cols   {_abridged(self.col_labels or self.cols.tolist())}")
+                lines.append(f"rows   {_abridged(self.row_labels or self.rows.tolist())}")
         return "\n  ".join(lines)
 
 
@@ -189,6 +199,6 @@ def _span(values: np.ndarray, spec: str) -> str:
     return low if low == high else f"{low} to {high}"
 
 
-def _abridged(indices: Array) -> str:
-    shown = ", ".join(map(str, np.asarray(indices)[:10]))
+def _abridged(indices: Sequence[Any]) -> str:
+    shown = ", ".join(map(repr, indices[:10]))
     return f"[{shown}{', ...' if len(indices) > 10 else ''}]"

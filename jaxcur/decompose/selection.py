@@ -1,5 +1,6 @@
 """Choosing columns or rows alone."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jaxcur.base.checks import as_count, as_indices
 from jaxcur.base.status import poison, raise_on_failure, settings_status
 from jaxcur.operators.entry import Matrix, as_input, on_inputs
 from jaxcur.operators.operator import Operator
+from jaxcur.operators.tables import labels_at
 from jaxcur.select import Greedy, RidgeGreedy, Selector, as_selector
 from jaxcur.select.guided import Guidance, choose_guided
 from jaxcur.select.selector import Selection
@@ -73,7 +75,7 @@ def select_rows(
 def _checked(
     A: Matrix, count: int, key: Any, rank: int | None, method: Any, options: Any, axis: int
 ) -> Selection:
-    A = as_input(A)
+    given, A = A, as_input(A)
     selector, key = as_selector(method, key)
     guidance = _as_guidance(A.shape, axis, *options)
     kept, avoided = (0 if indices is None else indices.shape[-1] for indices in guidance[:2])
@@ -92,7 +94,7 @@ def _checked(
         axis=axis,
     )
     raise_on_failure(selection.status)
-    return selection
+    return dataclasses.replace(selection, labels=labels_at(given, axis, selection.indices))
 
 
 def _as_guidance(

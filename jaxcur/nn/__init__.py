@@ -13,7 +13,7 @@ from jaxcur.nn.report import LayerReport, Report
 from jaxcur.nn.selection import SoftSelector
 from jaxcur.nn.training import train_only
 
-__getattr__ = lazy_submodules(__name__, {"nnx": "flax", "linen": "flax", "equinox": "equinox"})
+__getattr__ = lazy_submodules(__name__, "nnx", "linen", "equinox")
 
 __all__ = [
     "CUREmbedding",

@@ -7,16 +7,19 @@ By default `compress` maps the model over each batch's first axis.
 import copy
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxcur.base.lazy import extra
 from jaxcur.nn import layers
 from jaxcur.nn.adapter import Adapter
 from jaxcur.nn.matrix import CURMatrix
 from jaxcur.nn.names import named_leaves
+
+with extra("equinox"):
+    import equinox as eqx
 
 __all__ = ["CUREmbedding", "CURLinear", "compress", "load", "save"]
 

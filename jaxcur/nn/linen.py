@@ -6,14 +6,17 @@ Variables are plain trees, which `jaxcur.save` and `jaxcur.load` take as they ar
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxcur.base.lazy import extra
 from jaxcur.nn import compression, layers
 from jaxcur.nn.matrix import CURMatrix
 from jaxcur.nn.report import Report
+
+with extra("flax"):
+    import flax.linen as nn
 
 __all__ = ["CURDense", "CUREmbed", "apply", "compress"]
 

@@ -4,13 +4,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxcur.base.lazy import extra
 from jaxcur.nn import layers
 from jaxcur.nn.adapter import Adapter
 from jaxcur.nn.matrix import CURMatrix
+
+with extra("flax"):
+    from flax import nnx
 
 __all__ = ["CUREmbed", "CURLinear", "compress", "load", "save"]
 

@@ -17,10 +17,11 @@ from jaxcur.operators.dense import Dense
 from jaxcur.operators.formats import as_triplets, is_instance, is_sparse
 from jaxcur.operators.function import HostFunction
 from jaxcur.operators.operator import Source
+from jaxcur.operators.tables import is_table, table_values
 
 T = TypeVar("T")
 Matrix = Any
-"""An array, a sparse matrix, an array on disk, a `LinearOperator`, a `Function` or `Entries`."""
+"""An array in memory or on disk, a DataFrame, a sparse matrix, or an operator."""
 
 
 def as_input(A: Matrix, name: str = "A") -> Array | Source:
@@ -29,6 +30,8 @@ def as_input(A: Matrix, name: str = "A") -> Array | Source:
         return as_matrix(A, name)
     if isinstance(A, Source):
         return A
+    if is_table(A):
+        A = table_values(A, name)
     if is_sparse(A):
         return as_triplets(A, name)
     if is_instance(A, "scipy.sparse.linalg", "LinearOperator"):

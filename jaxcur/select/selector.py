@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcur.base.pytree import pytree
+from jaxcur.base.pytree import pytree, static
 from jaxcur.cores import Core, Optimal
 from jaxcur.cores.core import ColumnFit
 from jaxcur.linalg.lu import lu_pivots
 from jaxcur.operators.operator import Access, Operator
+from jaxcur.operators.tables import Labels
 from jaxcur.sketch.mixing import mix_rows
 
 
@@ -27,12 +28,14 @@ class Selection:
             for padding.
         mask: false where an index is only padding.
         status: a `Status` code. If it is not `OK`, the weights are NaN.
+        labels: the names of `indices`, if A is a DataFrame.
     """
 
     indices: Array
     weights: Array
     mask: Array
     status: Array
+    labels: Labels = static(default=None)
 
     @classmethod
     def _unweighted(cls, indices: Array, A: Operator, status: Array | None = None) -> Selection:
