@@ -3,16 +3,15 @@
 import math
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxcur.base import loops
-from jaxcur.linalg.basics import adjoint, argmax, diagonal, divide, energy, inner, take
-from jaxcur.linalg.cholesky import inverse_cholesky
+from jaxcur.linalg.basics import adjoint, argmax, divide, energy, inner, take
+from jaxcur.linalg.cholesky import whitener
 
 
 def _inverse(M: Array) -> Array:
-    scale = lax.rsqrt(diagonal(M))
-    W = inverse_cholesky(M * scale * scale[:, None], 0 * scale)[0] * scale
+    W = whitener(M)
     return adjoint(W) @ W
 
 

@@ -10,7 +10,7 @@ from jax.custom_derivatives import zero_from_primal
 
 from jaxcur.base import loops
 from jaxcur.base.numerics import epsilon, full_precision
-from jaxcur.linalg.basics import adjoint, diagonal, energy, even_blocks, rarely, take
+from jaxcur.linalg.basics import adjoint, diagonal, divide, energy, even_blocks, rarely, take
 
 _LARGEST_UNBLOCKED = 112
 _BLOCK = 32
@@ -28,6 +28,14 @@ def inverse_cholesky(G: Array, floor: Array, noise: float = _GRAM_NOISE) -> tupl
     """
     limits = _Limits(floor, noise * epsilon(G))
     return lax.platform_dependent(G, limits, cuda=_by_library, default=_by_loops)
+
+
+def whitener(G: Array, floor: Array | float = 0, noise: float = _GRAM_NOISE) -> Array:
+    """W with W^H W = G^+ for a G of any diagonal, less the rows that `inverse_cholesky` loses."""
+    size = diagonal(G)
+    scale = lax.stop_gradient(divide(size > floor, jnp.sqrt(abs(size))))
+    W, resolved = inverse_cholesky(G * scale * scale[:, None], floor * scale**2, noise)
+    return W * scale * resolved[:, None]
 
 
 def correction(drift: Array) -> Array:

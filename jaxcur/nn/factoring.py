@@ -14,7 +14,7 @@ from jax import Array
 from jaxcur.base.numerics import full_precision, working_dtype
 from jaxcur.decompose.selection import select_columns
 from jaxcur.linalg.basics import diagonal, divide, energy, root, take, unit_of
-from jaxcur.linalg.cholesky import inverse_cholesky
+from jaxcur.linalg.cholesky import whitener
 from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.nn.matrix import CURMatrix
 from jaxcur.nn.moments import Moments
@@ -57,7 +57,5 @@ def _square_root(inputs: Moments) -> Array:
     M = inputs.second(centred=False)
     sizes = jnp.sqrt(diagonal(M))
     ridge = _RIDGE * sizes.mean() ** 2 * len(M) / inputs.count + 1e-4 * sizes**2
-    scale = divide(1, jnp.sqrt(sizes**2 + ridge))
     M += jnp.diag(ridge)
-    Z, resolved = inverse_cholesky(M * scale * scale[:, None], jnp.zeros_like(scale))
-    return (Z * scale * resolved[:, None]) @ M
+    return whitener(M) @ M

@@ -22,7 +22,7 @@ from jaxcur.base.numerics import epsilon, full_precision
 from jaxcur.base.pytree import pytree
 from jaxcur.base.status import Status, finite_status, poison, raise_on_failure, status_unless
 from jaxcur.linalg.basics import diagonal, divide, energy, root, take, unit_of
-from jaxcur.linalg.cholesky import inverse_cholesky
+from jaxcur.linalg.cholesky import whitener
 from jaxcur.linalg.regression import backward_elimination
 from jaxcur.nn.matrix import as_weight
 from jaxcur.nn.moments import Moments
@@ -111,9 +111,7 @@ class _Regression(NamedTuple):
     def whitener(self, kept: Array, ridge: Array | float) -> Array:
         """Z, with Z^T Z the inverse of G[kept, kept] + diag(ridge), less any dependent units."""
         G = take(take(self.G, kept), kept, 1) + ridge * jnp.eye(len(kept), dtype=self.G.dtype)
-        scale = lax.stop_gradient(divide(1, root(diagonal(G))))
-        Z, resolved = inverse_cholesky(G * scale * scale[:, None], jnp.zeros_like(scale))
-        return Z * scale * resolved[:, None]
+        return whitener(G)
 
     def ridge(self, kept: Array) -> Array:
         """Empirical Bayes. It vanishes with ample samples, and where `kept` explains the rest."""

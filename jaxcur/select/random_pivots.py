@@ -8,12 +8,12 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxcur.base import loops
 from jaxcur.base.pytree import pytree
-from jaxcur.linalg.basics import adjoint, diagonal, divide, energy, take, unit_of
-from jaxcur.linalg.cholesky import inverse_cholesky
+from jaxcur.linalg.basics import adjoint, diagonal, energy, take, unit_of
+from jaxcur.linalg.cholesky import whitener
 from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.operators.operator import Access, Operator
 from jaxcur.select.sampling import draw
@@ -115,10 +115,7 @@ class RPQR(Selector):
 
 def whitened_rows(rows: Array, gram: Array, floor: Array) -> Array:
     """F with F^H F = rows^H gram^+ rows, less the rows whose pivot is below `floor` or lost."""
-    size = diagonal(gram)
-    scale = lax.stop_gradient(divide(size > floor, jnp.sqrt(abs(size))))
-    W, resolved = inverse_cholesky(gram * scale * scale[:, None], floor * scale**2, 1)
-    return (W * scale * resolved[:, None]) @ rows
+    return whitener(gram, floor, 1) @ rows
 
 
 def cholesky_pivots(K: Operator, own: Array, unit: Array, count: int, key: Array | None) -> Array:

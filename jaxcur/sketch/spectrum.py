@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
 from jaxcur.base.numerics import epsilon
@@ -29,8 +30,12 @@ class Spectrum(NamedTuple):
         width = 2 * rank + 10
         if exact:
             A.require(Access.ARRAY, "An exact SVD", "exact=False")
-        if exact or min(A.shape) <= 2 * width:
+        if A.shape[0] < A.shape[1] and not exact and A.shape[0] <= 2 * width:
+            return cls.of(A.T, rank, key, exact).T
+        if exact or (max(A.shape) <= 8 * width and A.shape[1] <= 2 * width):
             U, s, Vh = svd(A.to_dense())
+        elif A.shape[1] <= 2 * width:  # LAPACK is slow on a long matrix
+            U, s, Vh = svd_within(A, jnp.eye(A.shape[1], dtype=A.dtype), A.shape[1])
         elif A.access is Access.FEW_PASSES:  # half a power step
             U, s, Vh = svd_within(
                 A, orthonormalize(A.coordinates(row_basis(A.T, width, key, 0))).vectors, width

@@ -1,7 +1,7 @@
 """The range finder and the randomised SVD (Halko, Martinsson and Tropp, 2011)."""
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxcur.base.checks import as_count, as_key
 from jaxcur.base.noise import random_uniform
@@ -37,8 +37,13 @@ def powered(A: Operator, basis: Array, steps: int, slack: float = TIGHT) -> Arra
 
 def completed(basis: Array) -> Array:
     """Replace rows of zeros by further orthonormal rows."""
-    filler = random_uniform(None, 3, basis.shape, basis.real.dtype)
-    return orthonormalize(jnp.where(energy(basis, 1)[:, None] > 0, basis, filler)).vectors
+    present = energy(basis, 1)[:, None] > 0
+
+    def filled() -> Array:
+        filler = random_uniform(None, 3, basis.shape, basis.real.dtype)
+        return orthonormalize(jnp.where(present, basis, filler)).vectors
+
+    return lax.cond(present.all(), lambda: basis, filled)
 
 
 def range_finder(A: Matrix, size: int, key: Array | None = None, *, power_steps: int = 2) -> Array:
