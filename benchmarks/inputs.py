@@ -166,6 +166,40 @@ def in_own_process(kind, size, folder, threads=None):
     return json.loads(subprocess.check_output(command, env=environment))
 
 
+def compare_errors(k=20):
+    from matrices import error_cases
+
+    import jaxcur
+    from jaxcur.operators import Blocks, Entries, Function
+
+    def streamed(A, cols=None):
+        stream = jaxcur.Stream.init(A.shape, k, cols=cols)
+        for block in np.split(A, 5):
+            stream = stream.update(block)
+        return stream.finalize()
+
+    products, entry = (lambda A, X: A @ X, lambda A, X: A.T @ X), lambda A, i, j: A[i, j]
+    routes = {
+        "sparse": lambda A: jaxcur.cur(scipy.sparse.csr_array(A), k),
+        "function": lambda A: jaxcur.cur(Function(*products, A.shape, A.dtype, A), k),
+        "entries": lambda A: jaxcur.cur(Entries(entry, A.shape, A.dtype, A), k),
+        "on disk": lambda A: jaxcur.cur(Blocks(A, 100), k),
+        "stream": streamed,
+        "stream, cols from its first fifth": lambda A: streamed(
+            A, jaxcur.select_columns(A[:100], k).indices
+        ),
+    }
+    matrices = [A[:500, :500].astype("f4") for _, A, _ in error_cases() if min(A.shape) >= 500]
+    print("\n| input | error over an array's | worst |\n|---|---|---|")
+    for name, route in routes.items():
+        errors = [
+            [np.linalg.norm(A - d.to_dense()) for d in (route(A), jaxcur.cur(A, k))]
+            for A in matrices
+        ]
+        ratios = np.divide(*np.transpose(errors))
+        print(f"| {name} | {np.exp(np.log(ratios).mean()):.2f} | {ratios.max():.2f} |")
+
+
 def main(parent=None):
     print("| input | size | first call, s | warm, s | peak, GB | error |\n" + "|---" * 6 + "|")
     with tempfile.TemporaryDirectory(dir=parent) as folder:
@@ -181,6 +215,7 @@ def main(parent=None):
                     )
                     shape = "{} x {}, k={}".format(*size)
                     print(f"| {name.replace('_', ' ')} | {shape} | {cells} |", flush=True)
+    compare_errors()
 
 
 if __name__ == "__main__":

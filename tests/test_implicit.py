@@ -109,6 +109,7 @@ def test_an_isolated_entry_leaves_the_error_unverified():
         (lambda: jaxcur.cur(Entries(lambda _, i, j: jnp.ones(2), (4, 3), "f4"), 1), "a scalar"),
         (lambda: jaxcur.cur(Entries(lambda _, i, j: 1j, (4, 3), "f4"), 1), "complex"),
         (lambda: Entries(gaussian_entry, (2**31, 3), "f4"), "from 1 to 2147483647"),
+        (lambda: jaxcur.cur(LinearOperator(A.shape, A.dot), 3), "needs rmatvec"),
         (lambda: Entries(gaussian_entry, 5, "f4"), r"shape must be \(m, n\)"),
         (lambda: Function(A, A, (4, 3), "f4"), "matmat must be a function"),
     ],

@@ -35,6 +35,12 @@ def test_scipy_formats(form, kind):
     assert "CUR of 60 x 40" in repr(d.trim())
 
 
+def test_a_scipy_result_can_enter_jit():
+    d = fast(MESSY)
+    product = jax.jit(lambda d: d.C @ d.U @ d.R)(d)
+    np.testing.assert_allclose(product, d.to_dense(), atol=1e-3)
+
+
 def test_jax_formats_with_repeats_and_padding():
     indices = np.stack([np.append(ROWS, 60), np.append(COLS, 40)], 1)
     messy = BCOO((jnp.append(COUNTS, 7.0), jnp.asarray(indices)), shape=(60, 40))

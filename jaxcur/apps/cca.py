@@ -12,7 +12,7 @@ from jaxcur.linalg.basics import adjoint, unit_of
 from jaxcur.linalg.orthonormal import Basis, orthonormalize
 from jaxcur.linalg.svd import svd
 from jaxcur.operators import Operator
-from jaxcur.operators.entry import on_inputs
+from jaxcur.operators.inputs import on_inputs
 from jaxcur.select.selector import subkey
 from jaxcur.sketch import SparseSign, embed
 
@@ -39,9 +39,10 @@ def cca(
     With d columns in all, correlations are off by up to about sqrt(2 d / size), and strong ones by
     far less. `size` is 500 d by default. If it reaches half of the rows, the result is exact.
 
-    >>> x = jnp.linspace(0, 1, 50)[:, None]
-    >>> cca(x, 1 - 3 * x).correlations.round(4).tolist()
-    [1.0]
+    Examples:
+        >>> x = jnp.linspace(0, 1, 50)[:, None]
+        >>> cca(x, 1 - 3 * x).correlations.round(4).tolist()
+        [1.0]
     """
     A = as_matrix(A)
     B, _ = as_responses(B, "B", A.shape)

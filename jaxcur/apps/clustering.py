@@ -14,7 +14,7 @@ from jaxcur.linalg.basics import divide, energy, root, take
 from jaxcur.linalg.clustering import lloyd, spread_out
 from jaxcur.linalg.eigen import leading_eigenvectors
 from jaxcur.operators import Access, Operator
-from jaxcur.operators.entry import Matrix, as_input, on_inputs
+from jaxcur.operators.inputs import Matrix, as_input, on_inputs
 from jaxcur.select.selector import subkey
 
 
@@ -38,8 +38,9 @@ def kmeans(
 ) -> Clusters:
     """The best of several runs of k-means++ and Lloyd's iteration, for rows of few dimensions.
 
-    >>> float(kmeans(jnp.array([[0.0], [1.0], [10.0], [11.0]]), 2).cost)
-    1.0
+    Examples:
+        >>> float(kmeans(jnp.array([[0.0], [1.0], [10.0], [11.0]]), 2).cost)
+        1.0
     """
     X = as_matrix(X, "X")
     return _kmeans(
@@ -59,10 +60,11 @@ def spectral_clustering(
     The leading eigenvectors of D^(-1/2) W D^(-1/2) come from the power method with Chebyshev's
     acceleration, until they have settled. Then k-means runs on their rows, at unit length.
 
-    >>> W = jnp.kron(jnp.eye(2), jnp.ones((3, 3)))
-    >>> labels = spectral_clustering(W, 2).labels
-    >>> (labels == labels[0]).tolist()
-    [True, True, True, False, False, False]
+    Examples:
+        >>> W = jnp.kron(jnp.eye(2), jnp.ones((3, 3)))
+        >>> labels = spectral_clustering(W, 2).labels
+        >>> (labels == labels[0]).tolist()
+        [True, True, True, False, False, False]
     """
     W = as_input(W, "W")
     if W.shape[-1] != W.shape[-2] or jnp.issubdtype(W.dtype, jnp.complexfloating):

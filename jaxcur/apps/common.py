@@ -11,7 +11,7 @@ from jaxcur.base.checks import as_matrix
 from jaxcur.base.pytree import pytree
 from jaxcur.base.status import Status, finite_status, poison, raise_on_failure
 from jaxcur.operators import Dense, Operator
-from jaxcur.operators.entry import as_input
+from jaxcur.operators.inputs import as_input
 
 
 @pytree

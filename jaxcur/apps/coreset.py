@@ -13,7 +13,7 @@ from jaxcur.linalg.basics import adjoint, energy, take, unit_of
 from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.linalg.svd import svd
 from jaxcur.operators import Operator
-from jaxcur.operators.entry import on_inputs
+from jaxcur.operators.inputs import on_inputs
 from jaxcur.select.sampling import draw_evenly
 from jaxcur.select.selector import Selection
 from jaxcur.sketch.subspace import completed
@@ -42,9 +42,10 @@ def regression_coreset(A: ArrayLike, b: ArrayLike, size: int) -> Coreset:
     With d columns in A and b together, and h = sqrt(d / size), the bound is at most
     ((1 + h) / (1 - h))^2, times the little that thinning adds beyond 4096 rows. Calls repeat.
 
-    >>> A = jnp.stack([jnp.ones(100), jnp.linspace(0, 1, 100)], 1)
-    >>> bool(regression_coreset(A, A[:, 1] ** 2, 27).bound <= 4)
-    True
+    Examples:
+        >>> A = jnp.stack([jnp.ones(100), jnp.linspace(0, 1, 100)], 1)
+        >>> bool(regression_coreset(A, A[:, 1] ** 2, 27).bound <= 4)
+        True
     """
     A = as_matrix(A)
     b, _ = as_responses(b, "b", A.shape)

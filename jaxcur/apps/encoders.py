@@ -15,7 +15,7 @@ from jaxcur.linalg.basics import adjoint, divide, energy, put
 from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.linalg.svd import svd
 from jaxcur.operators import Access, Dense, Operator
-from jaxcur.operators.entry import Matrix, on_inputs
+from jaxcur.operators.inputs import Matrix, on_inputs
 from jaxcur.select import Selector, as_selector
 
 
@@ -64,9 +64,10 @@ def sparse_encoder(
     `iterative`, each component has `count` features of its own, chosen for what the earlier ones
     leave. `key` and `method` are as in `select_columns`.
 
-    >>> X = jnp.array([[3.0, 0, 0.1], [-3, 1, 0], [0, -1, 0]])
-    >>> (sparse_encoder(X, 1, 1).encoder[:, 0] != 0).tolist()
-    [True, False, False]
+    Examples:
+        >>> X = jnp.array([[3.0, 0, 0.1], [-3, 1, 0], [0, -1, 0]])
+        >>> (sparse_encoder(X, 1, 1).encoder[:, 0] != 0).tolist()
+        [True, False, False]
     """
     X, (selector, key) = as_samples(X, center), as_selector(method, key)
     rank = as_count(rank, "rank", min(X.shape[-2:]))
@@ -89,9 +90,10 @@ def eigenfeature_regression(
 
     The paper's deterministic and randomised methods are `"bss"` and `"leverage"`.
 
-    >>> X = jnp.array([[3.0, 0, 0.1], [-3, 1, 0], [0, -1, 0]])
-    >>> abs(eigenfeature_regression(X, 2 * X[:, 0], 1, 1).coef).round(4).tolist()
-    [2.0, 0.0, 0.0]
+    Examples:
+        >>> X = jnp.array([[3.0, 0, 0.1], [-3, 1, 0], [0, -1, 0]])
+        >>> abs(eigenfeature_regression(X, 2 * X[:, 0], 1, 1).coef).round(4).tolist()
+        [2.0, 0.0, 0.0]
     """
     X = as_samples(X, center)
     y, single = as_responses(y, "y", X.shape)

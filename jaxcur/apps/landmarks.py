@@ -10,7 +10,7 @@ from jaxcur.cores.core import ColumnFit
 from jaxcur.decompose.selection import select_columns
 from jaxcur.linalg.basics import divide, energy
 from jaxcur.operators import Operator
-from jaxcur.operators.entry import Matrix, on_inputs
+from jaxcur.operators.inputs import Matrix, on_inputs
 from jaxcur.select import Selector, as_selector
 
 
@@ -38,9 +38,10 @@ def landmark_features(
 
     `key` and `method` are as in `select_columns`. The paper's is `"two_stage"`.
 
-    >>> X = jnp.array([[3.0, 0, 3], [-3, 1, -3], [0, -1, 0]])
-    >>> round(float(landmark_features(X, 2).variance[-1]), 4)
-    1.0
+    Examples:
+        >>> X = jnp.array([[3.0, 0, 3], [-3, 1, -3], [0, -1, 0]])
+        >>> round(float(landmark_features(X, 2).variance[-1]), 4)
+        1.0
     """
     X, (selector, key) = as_samples(X, center), as_selector(method, key)
     count = as_count(count, "count", X.shape[-1])

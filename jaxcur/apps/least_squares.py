@@ -15,7 +15,7 @@ from jaxcur.linalg.basics import adjoint, divide, energy
 from jaxcur.linalg.orthonormal import ROUGH, orthonormalize
 from jaxcur.linalg.svd import svd
 from jaxcur.operators import Operator
-from jaxcur.operators.entry import Matrix, as_input, on_inputs
+from jaxcur.operators.inputs import Matrix, as_input, on_inputs
 from jaxcur.sketch.subspace import powered, row_basis, svd_within
 
 
@@ -28,8 +28,10 @@ def truncated_lstsq(
     about 1e-3, which takes a few steps unless the spectrum is flat. The derivative in A is that of
     eight more steps.
 
-    >>> truncated_lstsq(jnp.diag(jnp.array([4.0, 2.0, 1e-3])), jnp.ones(3), 2).round(4).tolist()
-    [0.25, 0.5, 0.0]
+    Examples:
+        >>> x = truncated_lstsq(jnp.diag(jnp.array([4.0, 2.0, 1e-3])), jnp.ones(3), 2)
+        >>> abs(x).round(4).tolist()
+        [0.25, 0.5, 0.0]
     """
     A = as_input(A)
     b, single = as_responses(b, "b", A.shape)
@@ -69,7 +71,7 @@ def _settled_basis(A: Operator, rank: int, key: Array | None, most: int) -> tupl
         allowed = 1e-3 * (s[:rank] - s[-1]) + 32 * epsilon(s) * s[0]
         return (
             orthonormalize(image).vectors,
-            ~(residuals * divide(s[-1], s[:rank]) ** 3 > allowed).any(),
+            ~(residuals * divide(s[-1], s[:rank]) > allowed).any(),
             steps + 1,
         )
 

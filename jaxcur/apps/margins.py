@@ -10,7 +10,7 @@ from jaxcur.base.status import poison, raise_on_failure
 from jaxcur.linalg.basics import adjoint
 from jaxcur.linalg.svd import svd
 from jaxcur.operators import Access, Dense, Operator
-from jaxcur.operators.entry import Matrix, as_input, on_inputs
+from jaxcur.operators.inputs import Matrix, as_input, on_inputs
 from jaxcur.sketch import Embedding, SparseSign, embed, randomized_svd
 
 
@@ -54,11 +54,12 @@ def svm_projection(
 ) -> MarginProjection:
     """Draw a projection. For data of rank r, the distortion is about 2 sqrt(r / size).
 
-    >>> import jax
-    >>> projection = svm_projection(5000, 400, jax.random.key(0))
-    >>> X = jax.random.normal(jax.random.key(1), (4, 5000))
-    >>> projection.transform(X).shape, bool(projection.distortion(X) < 0.3)
-    ((4, 400), True)
+    Examples:
+        >>> import jax
+        >>> projection = svm_projection(5000, 400, jax.random.key(0))
+        >>> X = jax.random.normal(jax.random.key(1), (4, 5000))
+        >>> projection.transform(X).shape, bool(projection.distortion(X) < 0.3)
+        ((4, 400), True)
     """
     if (checked := as_key(key)) is None:
         raise TypeError("key is required, because the result is a random draw.")

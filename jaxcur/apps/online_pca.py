@@ -27,11 +27,12 @@ class OnlinePCA:
     x ~ y @ `basis`. They have 8 rank / epsilon^2 entries, of which only the first `used` are
     nonzero: usually far fewer.
 
-    >>> X = jnp.tile(jnp.eye(50)[:2], (100, 1))
-    >>> state = OnlinePCA.init(50, 1, 0.5, norm=jnp.linalg.norm(X))
-    >>> state, Y = jax.lax.scan(OnlinePCA.update, state, X)
-    >>> Y.shape, int(state.used)
-    ((200, 32), 2)
+    Examples:
+        >>> X = jnp.tile(jnp.eye(50)[:2], (100, 1))
+        >>> state = OnlinePCA.init(50, 1, 0.5, norm=jnp.linalg.norm(X))
+        >>> state, Y = jax.lax.scan(OnlinePCA.update, state, X)
+        >>> Y.shape, int(state.used)
+        ((200, 32), 2)
     """
 
     basis: Array

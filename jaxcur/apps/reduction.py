@@ -10,7 +10,7 @@ from jaxcur.base.pytree import pytree
 from jaxcur.decompose.selection import select_columns
 from jaxcur.linalg.basics import adjoint
 from jaxcur.operators import Operator
-from jaxcur.operators.entry import Matrix, as_input, on_inputs
+from jaxcur.operators.inputs import Matrix, as_input, on_inputs
 from jaxcur.select import BSS, Leverage
 from jaxcur.sketch import randomized_svd
 
@@ -40,8 +40,9 @@ def reduce_for_kmeans(
             "sign" multiplies by random signs. "leverage" and "bss" keep features, the first at
             random and the second deterministically. "sign" and "leverage" need a `key`.
 
-    >>> reduce_for_kmeans(jnp.eye(50), 3, 3).data.shape
-    (50, 3)
+    Examples:
+        >>> reduce_for_kmeans(jnp.eye(50), 3, 3).data.shape
+        (50, 3)
     """
     X, method = as_input(X, "X"), as_choice(method, "method", ("svd", "sign", *_SELECTORS))
     if key is None and method in ("sign", "leverage"):

@@ -17,7 +17,7 @@ from jaxcur.base.numerics import full_precision, jax_dtype, working_dtype
 from jaxcur.base.pytree import pytree, static
 from jaxcur.base.status import Status, finite_status, raise_on_failure, status_unless
 from jaxcur.operators import Operator
-from jaxcur.operators.entry import on_inputs
+from jaxcur.operators.inputs import on_inputs
 from jaxcur.sketch import randomized_svd
 
 _NONZEROS = 2
@@ -40,11 +40,12 @@ class PCASketch:
     new state. An update that is not finite or out of range raises; under a trace it is left out,
     and counted in `refused`.
 
-    >>> A = jnp.outer(jnp.arange(6.0), jnp.array([3.0, 4.0]))
-    >>> empty = PCASketch.init(A.shape, 1)
-    >>> both = empty.update(A[:2], 0).merge(empty.update(A[2:], 2))
-    >>> [round(abs(x), 4) for x in both.finalize().components[0].tolist()]
-    [0.6, 0.8]
+    Examples:
+        >>> A = jnp.outer(jnp.arange(6.0), jnp.array([3.0, 4.0]))
+        >>> empty = PCASketch.init(A.shape, 1)
+        >>> both = empty.update(A[:2], 0).merge(empty.update(A[2:], 2))
+        >>> [round(abs(x), 4) for x in both.finalize().components[0].tolist()]
+        [0.6, 0.8]
     """
 
     sketch: Array

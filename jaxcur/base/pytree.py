@@ -1,7 +1,7 @@
 """Frozen dataclasses that are pytrees."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, dataclass_transform
 
 from jax.tree_util import GetAttrKey, register_pytree_with_keys
@@ -14,7 +14,12 @@ def static(*, default: Any = dataclasses.MISSING) -> Any:
     return dataclasses.field(default=default, metadata={"static": True})
 
 
-@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+def converted(to_tree: Callable[[Any], Any]) -> Any:
+    """Mark a field that may hold something foreign to JAX, which sees `to_tree` of it."""
+    return dataclasses.field(metadata={"to_tree": to_tree})
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static, converted))
 def pytree(cls: type[T]) -> type[T]:
     """Make `cls` a frozen dataclass whose fields, unless `static`, are its children.
 
@@ -24,9 +29,14 @@ def pytree(cls: type[T]) -> type[T]:
     made: Any = dataclasses.dataclass(frozen=True, eq=False)(cls)
     fixed = [field.name for field in dataclasses.fields(made) if field.metadata.get("static")]
     traced = [field.name for field in dataclasses.fields(made) if field.name not in fixed]
+    foreign = {
+        f.name: f.metadata["to_tree"] for f in dataclasses.fields(made) if "to_tree" in f.metadata
+    }
 
     def flatten(node: T) -> tuple[list[Any], tuple[Any, ...]]:
         fields = vars(node)
+        if foreign:
+            fields = fields | {name: to_tree(fields[name]) for name, to_tree in foreign.items()}
         return [fields[name] for name in traced], tuple(fields[name] for name in fixed)
 
     def flatten_with_keys(node: T) -> tuple[list[tuple[GetAttrKey, Any]], tuple[Any, ...]]:

@@ -14,7 +14,7 @@ from jaxcur.cores.core import Cross, Fit
 from jaxcur.decompose.as_given import as_given, as_nse
 from jaxcur.decompose.result import CUR, Info
 from jaxcur.operators.entries import Entries
-from jaxcur.operators.entry import Matrix, as_input, on_inputs
+from jaxcur.operators.inputs import Matrix, as_input, on_inputs
 from jaxcur.operators.operator import Operator, Source
 from jaxcur.select import Selector, as_selector
 from jaxcur.select.selector import Choice
@@ -54,12 +54,13 @@ def cur(
         ValueError: if A is not finite. Under jit or vmap, `info.status` says so instead, and the
             factors are NaN.
 
-    >>> A = jnp.outer(jnp.arange(1.0, 7), jnp.arange(1.0, 5)) + jnp.eye(6, 4)
-    >>> d = cur(A, 2)
-    >>> d.C.shape, d.U.shape, d.R.shape
-    ((6, 2), (2, 2), (2, 4))
-    >>> bool(d.info.rel_error < 0.05)
-    True
+    Examples:
+        >>> A = jnp.outer(jnp.arange(1.0, 7), jnp.arange(1.0, 5)) + jnp.eye(6, 4)
+        >>> d = cur(A, 2)
+        >>> d.C.shape, d.U.shape, d.R.shape
+        ((6, 2), (2, 2), (2, 4))
+        >>> bool(d.info.rel_error < 0.05)
+        True
     """
     matrix, nse = as_input(A), as_nse(nse)
     plan = Plan.checked(matrix, rank, key, method, core, n_cols, n_rows)
@@ -85,8 +86,9 @@ def from_indices(
         rank: what the rank-k core truncates to; by default the smaller count.
         key: seeds the sketched core.
 
-    >>> from_indices(jnp.ones((3, 4)), [0], [2]).U.round(4).tolist()
-    [[1.0]]
+    Examples:
+        >>> from_indices(jnp.ones((3, 4)), [0], [2]).U.round(4).tolist()
+        [[1.0]]
     """
     given, A, nse = A, as_input(A), as_nse(nse)
     rows, cols = as_indices(rows, "rows", A.shape[:-2]), as_indices(cols, "cols", A.shape[:-2])

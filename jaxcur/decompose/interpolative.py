@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxcur.base.checks import as_count
 from jaxcur.base.numerics import epsilon, full_precision
-from jaxcur.base.pytree import pytree, static
+from jaxcur.base.pytree import converted, pytree, static
 from jaxcur.base.status import ErrorKind, poison, raise_on_failure, settings_status
 from jaxcur.cores.core import ColumnFit
 from jaxcur.cores.error import reported_error
@@ -22,8 +23,8 @@ from jaxcur.decompose.result import Info
 from jaxcur.linalg.basics import divide, energy, root, squared, take
 from jaxcur.linalg.pivoting import qr_pivots
 from jaxcur.operators.dense import Dense
-from jaxcur.operators.entry import Matrix, as_input, on_inputs
-from jaxcur.operators.formats import densified
+from jaxcur.operators.formats import densified, for_jax
+from jaxcur.operators.inputs import Matrix, as_input, on_inputs
 from jaxcur.operators.operator import Operator
 from jaxcur.operators.tables import Labels
 from jaxcur.select import Selector, as_selector
@@ -34,14 +35,14 @@ class Interpolative:
     """A ~ left @ skeleton @ right, where a side that was not chosen from is None.
 
     Attributes:
-        skeleton: exactly A[:, cols], A[rows], or A[rows][:, cols].
+        skeleton: exactly `A[:, cols]`, `A[rows]`, or `A[rows][:, cols]`.
         left, right: coefficients, with the identity in `left[rows]` and `right[:, cols]`.
         rows, cols: int32 indices. Where a sampling method repeats one, the repeat gets zeros.
         info, row_labels, col_labels: as for a CUR.
     """
 
     left: Array | None
-    skeleton: Array
+    skeleton: Any = converted(for_jax)
     right: Array | None
     rows: Array | None
     cols: Array | None
@@ -60,6 +61,7 @@ class Interpolative:
     def _factors(self) -> list[Array]:
         return [x for x in (self.left, densified(self.skeleton), self.right) if x is not None]
 
+    @jax.jit
     @full_precision()
     def to_dense(self) -> Array:
         """The approximation, in A's shape."""
@@ -106,9 +108,10 @@ def interpolative(
     The coefficients are the least-squares ones, and carry derivatives. Both sides have no more
     error than the columns alone. `key`, `method`, `nse` and batches are as in `cur`.
 
-    >>> d = interpolative(jnp.array([[1.0, 2.0], [2.0, 4.0]]), 1)
-    >>> bool(jnp.allclose(d.skeleton @ d.right, d.to_dense())), d.right[:, d.cols].tolist()
-    (True, [[1.0]])
+    Examples:
+        >>> d = interpolative(jnp.array([[1.0, 2.0], [2.0, 4.0]]), 1)
+        >>> bool(jnp.allclose(d.skeleton @ d.right, d.to_dense())), d.right[:, d.cols].tolist()
+        (True, [[1.0]])
     """
     given, A, nse = A, as_input(A), as_nse(nse)
     selector, key = as_selector(method, key)

@@ -15,7 +15,7 @@ from jaxcur.decompose.result import CUR
 from jaxcur.linalg.basics import adjoint, transposed
 from jaxcur.linalg.norms import energy_in_place
 from jaxcur.operators.dense import Dense
-from jaxcur.operators.entry import Matrix, as_input, on_inputs
+from jaxcur.operators.inputs import Matrix, as_input, on_inputs
 from jaxcur.operators.operator import Operator
 from jaxcur.select import Selector
 from jaxcur.select.selector import Choice
@@ -32,10 +32,11 @@ def reconstruction_loss(A: Matrix, approx: CUR | Factors) -> Array:
         A: a matrix of shape (..., m, n).
         approx: a result of `cur` or its `factors`. To train the approximation, pass the factors.
 
-    >>> from jaxcur import cur
-    >>> A = jnp.diag(jnp.array([2.0, 1.0]))
-    >>> round(float(reconstruction_loss(A, cur(A, 1))), 4)
-    0.2
+    Examples:
+        >>> from jaxcur import cur
+        >>> A = jnp.diag(jnp.array([2.0, 1.0]))
+        >>> round(float(reconstruction_loss(A, cur(A, 1))), 4)
+        0.2
     """
     A, factors = as_input(A), approx.factors if isinstance(approx, CUR) else approx
     if not isinstance(factors, Factors):
@@ -62,9 +63,10 @@ def cur_loss(
     Derivatives are exact at the chosen indices while C and R have full numerical rank. Elsewhere
     they are finite, and hold the rank fixed.
 
-    >>> gradient = jax.grad(cur_loss)(jnp.diag(jnp.array([2.0, 1.0])), 1)
-    >>> [round(x, 4) for x in gradient.diagonal().tolist()]
-    [-0.16, 0.32]
+    Examples:
+        >>> gradient = jax.grad(cur_loss)(jnp.diag(jnp.array([2.0, 1.0])), 1)
+        >>> [round(x, 4) for x in gradient.diagonal().tolist()]
+        [-0.16, 0.32]
     """
     A = as_input(A)
     loss, status = _cur_loss(A, plan=Plan.checked(A, rank, key, method, core, n_cols, n_rows))

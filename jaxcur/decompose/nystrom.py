@@ -12,7 +12,7 @@ from jaxcur.decompose.as_given import as_given
 from jaxcur.decompose.cur import assemble
 from jaxcur.decompose.result import CUR
 from jaxcur.linalg.basics import adjoint, divide, energy, root, take, unit_of
-from jaxcur.operators.entry import Matrix, as_input, on_inputs
+from jaxcur.operators.inputs import Matrix, as_input, on_inputs
 from jaxcur.operators.operator import Operator
 from jaxcur.select.random_pivots import cholesky_pivots, whitened_rows
 from jaxcur.select.selector import Choice
@@ -28,10 +28,11 @@ def nystrom(K: Matrix, rank: int, key: Array | None = None) -> CUR:
     Raises:
         ValueError: if K is not finite, or what was read of it is not positive semidefinite.
 
-    >>> x = jnp.linspace(0, 1, 100)
-    >>> d = nystrom(jnp.exp(-((x[:, None] - x[None]) ** 2)), 6)
-    >>> bool(d.info.rel_error < 1e-3)
-    True
+    Examples:
+        >>> x = jnp.linspace(0, 1, 100)
+        >>> d = nystrom(jnp.exp(-((x[:, None] - x[None]) ** 2)), 6)
+        >>> bool(d.info.rel_error < 1e-3)
+        True
     """
     given, K = K, as_input(K, "K")
     if K.shape[-1] != K.shape[-2]:

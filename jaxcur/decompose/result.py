@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,11 +11,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcur.base.pytree import pytree, static
-from jaxcur.base.status import ErrorKind, Status, raise_on_failure
+from jaxcur.base.pytree import converted, pytree, static
+from jaxcur.base.status import raise_on_failure
 from jaxcur.cores.explicit import explicit_core, product_epsilons
 from jaxcur.cores.factors import Factors
-from jaxcur.operators.formats import densified, is_sparse, swapped
+from jaxcur.decompose.summary import summary
+from jaxcur.operators.formats import densified, for_jax, is_sparse, swapped
 from jaxcur.operators.tables import Labels
 
 
@@ -44,7 +44,7 @@ class CUR:
     """A ~ C @ U @ R. Multiply with `d @ x`, `x @ d` or `d.to_dense()`, which never form U.
 
     Attributes:
-        C: exactly A[:, cols], and sparse if A is.
+        C: exactly A[:, cols], and sparse if A is. SciPy's become BCOO on entering jit.
         R: exactly A[rows], likewise.
         cols, rows: int32 indices.
         col_mask, row_mask: false where an index is only padding.
@@ -53,8 +53,8 @@ class CUR:
         row_labels, col_labels: the names of `rows` and `cols`, if A is a DataFrame.
     """
 
-    C: Any
-    R: Any
+    C: Any = converted(for_jax)
+    R: Any = converted(for_jax)
     cols: Array
     rows: Array
     col_mask: Array
@@ -152,53 +152,4 @@ class CUR:
         return self
 
     def __repr__(self) -> str:
-        leaves = jax.tree.leaves(self)
-        if len(leaves) < 13 or not all(getattr(x, "ndim", 0) >= 2 for x in (self.C, self.R)):
-            return f"CUR({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
-        *batch, m, n_cols = self.C.shape
-        n_rows, n = self.R.shape[-2:]
-        size = f"{m} x {n} {self.C.dtype}" + (f", batch {tuple(batch)}" if batch else "")
-        lines = [f"CUR of {size}: {_counted(n_cols, 'column')}, {_counted(n_rows, 'row')}"]
-        known = jax.tree.leaves((self.info, self.rows, self.cols))
-        if all(
-            isinstance(x, Array | np.ndarray) and not isinstance(x, jax.core.Tracer) for x in known
-        ):
-            lines += _describe(self.info)
-            if not batch:
-                lines.append(f"cols   {_abridged(self.col_labels or self.cols.tolist())}")
-                lines.append(f"rows   {_abridged(self.row_labels or self.rows.tolist())}")
-        return "\n  ".join(lines)
-
-
-def _describe(info: Info) -> list[str]:
-    status = np.asarray(info.status)
-    fine = status == Status.OK
-    lines = []
-    if fine.any():
-        errors, kinds, ranks = (
-            np.asarray(x)[fine] for x in (info.rel_error, info.error_kind, info.rank)
-        )
-        trust = ", ".join(
-            ErrorKind(kind).name.lower().replace("_", " ") for kind in np.unique(kinds)
-        )
-        lines += [f"error  {_span(errors, '.3g')} ({trust})", f"rank   {_span(ranks, 'd')}"]
-    if not fine.all():
-        causes = ", ".join(Status(code).name for code in np.unique(status[~fine]))
-        lines.append(
-            f"status {causes}" + (f" in {(~fine).sum()} of {fine.size}" if fine.ndim else "")
-        )
-    return lines
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
-def _span(values: np.ndarray, spec: str) -> str:
-    low, high = format(values.min(), spec), format(values.max(), spec)
-    return low if low == high else f"{low} to {high}"
-
-
-def _abridged(indices: Sequence[Any]) -> str:
-    shown = ", ".join(map(repr, indices[:10]))
-    return f"[{shown}{', ...' if len(indices) > 10 else ''}]"
+        return summary(self)

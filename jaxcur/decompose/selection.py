@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxcur.base.checks import as_count, as_indices
 from jaxcur.base.status import poison, raise_on_failure, settings_status
-from jaxcur.operators.entry import Matrix, as_input, on_inputs
+from jaxcur.operators.inputs import Matrix, as_input, on_inputs
 from jaxcur.operators.operator import Operator
 from jaxcur.operators.tables import labels_at
 from jaxcur.select import Greedy, RidgeGreedy, Selector, as_selector
@@ -44,11 +44,12 @@ def select_columns(
         target: of shape (..., m) or (..., m, t), to explain in place of A. With this or `costs`,
             selection is greedy, and `method` must be a greedy one or the default.
 
-    >>> A = jnp.diag(jnp.array([1.0, 3.0, 2.0]))
-    >>> sorted(select_columns(A, 2).indices.tolist())
-    [1, 2]
-    >>> select_columns(A, 2, keep=[0], avoid=[1]).indices.tolist()
-    [0, 2]
+    Examples:
+        >>> A = jnp.diag(jnp.array([1.0, 3.0, 2.0]))
+        >>> sorted(select_columns(A, 2).indices.tolist())
+        [1, 2]
+        >>> select_columns(A, 2, keep=[0], avoid=[1]).indices.tolist()
+        [0, 2]
     """
     return _checked(A, count, key, rank, method, (keep, avoid, costs, target), axis=-1)
 

@@ -50,11 +50,12 @@ class Stream:
         seen: which rows it holds. The others count as zero.
         refused: how many blocks were left out under a trace, where `update` cannot raise.
 
-    >>> A = jnp.outer(jnp.arange(1.0, 9), jnp.arange(1.0, 6))
-    >>> stream = Stream.init((8, 5), 1)
-    >>> d = stream.update(A[:4]).update(A[4:]).finalize()
-    >>> bool(jnp.allclose(d.to_dense(), A))
-    True
+    Examples:
+        >>> A = jnp.outer(jnp.arange(1.0, 9), jnp.arange(1.0, 6))
+        >>> stream = Stream.init((8, 5), 1)
+        >>> d = stream.update(A[:4]).update(A[4:]).finalize()
+        >>> bool(jnp.allclose(d.to_dense(), A))
+        True
     """
 
     sketch: Array

@@ -1,41 +1,22 @@
-"""The CUR of least rank that meets a tolerance.
+"""The CUR of least rank that meets a tolerance: the search for a capacity that holds it."""
 
-A run at some capacity orders its indices so that every prefix is a good choice. Its core then holds
-the error of each prefix, and the shortest that meets the tolerance is kept.
-"""
-
-import dataclasses
 import math
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcur.base.checks import as_count, check_non_negative
-from jaxcur.base.numerics import epsilon
-from jaxcur.base.status import ErrorKind, Status, raise_on_failure, settings_status, status_unless
-from jaxcur.cores.core import Cross, Fit
-from jaxcur.cores.error import misfit, reported_error
-from jaxcur.cores.factors import Factors
-from jaxcur.cores.optimal import TwoSidedFit, fit_both
+from jaxcur.base.status import Status, raise_on_failure
 from jaxcur.decompose.as_given import as_given, as_nse
-from jaxcur.decompose.cur import assemble
+from jaxcur.decompose.prefixes import at_capacity, scout
 from jaxcur.decompose.result import CUR
-from jaxcur.linalg.basics import adjoint, divide, energy, squared, take
-from jaxcur.linalg.orthonormal import orthonormalize
-from jaxcur.linalg.regression import removal_order
 from jaxcur.operators.blocks import Blocks
-from jaxcur.operators.entry import Matrix, as_input, is_traced, on_inputs
-from jaxcur.operators.operator import Access, Operator, Source
-from jaxcur.operators.probes import Misfit
-from jaxcur.select import LU, Selector, as_selector
-from jaxcur.select.selector import Choice
+from jaxcur.operators.inputs import Matrix, as_input, is_traced, on_inputs
+from jaxcur.operators.operator import Operator, Source
+from jaxcur.select import Selector, as_selector
 from jaxcur.sketch.mixing import shortened
-
-_CANCELS = 3e4  # epsilons of A's energy, below which Pythagoras is off by a percent
 
 
 def cur_to_tolerance(
@@ -63,9 +44,10 @@ def cur_to_tolerance(
         ValueError: if `max_rank` or the dtype's precision rules the tolerance out. Under a trace
             the status is `UNREACHED` instead, and the result is the best that was found.
 
-    >>> d = cur_to_tolerance(jnp.diag(0.5 ** jnp.arange(8.0)), 0.1)
-    >>> d.C.shape, bool(d.info.rel_error <= 0.1)
-    ((8, 4), True)
+    Examples:
+        >>> d = cur_to_tolerance(np.diag(0.5 ** np.arange(8)), 0.1)
+        >>> d.C.shape, bool(d.info.rel_error <= 0.1)
+        ((8, 4), True)
     """
     given, A, nse = A, as_input(A), as_nse(nse)
     if rtol is None:
@@ -77,7 +59,7 @@ def cur_to_tolerance(
     if is_traced(A, rtol, key):
         if max_rank is None:
             raise TypeError("max_rank is required under jit, vmap or grad, since it sets shapes.")
-        d = _at_capacity(A, key=key, rtol=rtol, selector=selector, capacity=limit, reorder=True)
+        d = at_capacity(A, key=key, rtol=rtol, selector=selector, capacity=limit, reorder=True)
         return as_given(d, given, nse, distinct=False)
     d = _grow(A, float(rtol), selector, key, limit)  # type: ignore[arg-type]
     return as_given(d, given, nse, distinct=False).check()
@@ -91,7 +73,7 @@ def _grow(A: Array | Source, rtol: float, selector: Selector, key: Array | None,
         A = A.kept_open()
         scouted = _sketch_to_scout(A, key=key, selector=selector)
     while capacity < min(limit, scouted.shape[-2]):
-        errors, status = jax.device_get(_scout(scouted, key=key, capacity=capacity))
+        errors, status = jax.device_get(scout(scouted, key=key, capacity=capacity))
         raise_on_failure(status)
         seen, capacity = capacity, _next_capacity(errors, rtol, limit)
         if capacity <= 3 * seen or _is_hopeless(errors, rtol):
@@ -102,7 +84,7 @@ def _grow(A: Array | Source, rtol: float, selector: Selector, key: Array | None,
     while True:
         # A large capacity is close to the rank, so reordering it would cost much and gain little.
         options = {"capacity": capacity, "reorder": capacity <= 256}
-        d = _at_capacity(A, key=key, rtol=rtol, selector=selector, **options)
+        d = at_capacity(A, key=key, rtol=rtol, selector=selector, **options)
         errors, status = jax.device_get((d.info.errors, d.info.status))
         raise_on_failure(np.where(status == Status.UNREACHED, Status.OK, status))
         if not status.any():
@@ -152,96 +134,3 @@ def _sketch_to_scout(A: Operator, key: Array | None, selector: Selector) -> Arra
     """One pass, which gives a sketch tall enough to show the rank and to choose the columns."""
     height = max(min(2**25 // A.shape[1], 2048), 256)
     return shortened(selector.prepared(A, height, key), height, key).to_dense()
-
-
-@on_inputs("capacity")
-def _scout(A: Operator, key: Array | None, capacity: int) -> tuple[Array, Array]:
-    A = A.with_products(capacity, key)
-    choice = LU().choose_both(A, capacity, capacity, capacity, key)
-    both = fit_both(A, Cross.of(A, choice.rows, choice.cols, None))
-    return _prefix_errors(A, both.core, *_missed(A, both, thorough=False)[:2]), A.status()
-
-
-@on_inputs("capacity", "reorder")
-def _at_capacity(
-    A: Operator,
-    key: Array | None,
-    rtol: Any,
-    selector: Selector,
-    capacity: int,
-    reorder: bool,
-) -> CUR:
-    A = selector.prepared(A, capacity, key)
-    rank = min(selector.default_rank(capacity), capacity)
-    choice = selector.choose_both(A.frozen(), capacity, capacity, rank, key)
-    cross = Cross.of(A, choice.rows, choice.cols, choice.column_fit)
-    both, unit = fit_both(A, cross), A.energies.unit
-    Qc, Qr = both.columns.vectors, both.rows.vectors
-    col_order, to_left = _best_first((cross.Ct / unit) @ adjoint(Qc), both.core, reorder)
-    row_order, to_right = _best_first((cross.R / unit) @ adjoint(Qr), both.core.T, reorder)
-    core = to_left.conj() @ both.core @ adjoint(to_right)
-
-    # A pass over a file is spent on the error only if the tolerance cannot be judged without it.
-    bounded = A.access is Access.FEW_PASSES and bool(rtol**2 > _CANCELS * epsilon(core))
-    if bounded:
-        total = A.energies.rows.sum()
-        doubt: Array | float = 0.0
-        missed = total * reported_error(A, both.factors, energy(both.core / unit))[0] ** 2
-    else:
-        missed, total, doubt = _missed(*lax.stop_gradient((A, both)), thorough=True)
-    missed += energy(lax.stop_gradient(both.core - to_left.T @ core @ to_right) / unit)
-    errors = _prefix_errors(A, lax.stop_gradient(core), missed, total)
-    # The margin covers the rounding of the errors, and of the user's own product.
-    at_worst = _prefix_errors(A, lax.stop_gradient(core), missed + 4 * doubt, total)
-    meets = at_worst * 1.001 + 2 * epsilon(errors) * (errors > 0) <= rtol
-    found = jnp.where(meets.any(), jnp.maximum(jnp.argmax(meets), 1), capacity)
-    mask = jnp.arange(capacity) < found
-    row_order, col_order = (jnp.where(mask, order, order[0]) for order in (row_order, col_order))
-    rows, cols = take(choice.rows, row_order), take(choice.cols, col_order)
-    cross = Cross(rows, cols, take(cross.R, row_order), take(cross.Ct, col_order))
-    unresolved = ErrorKind.UPPER_BOUND * (bounded & (errors[found] ** 2 < _CANCELS * epsilon(core)))
-    fit = Fit(
-        Factors((to_left @ Qc).T, core * mask * mask[:, None], to_right @ Qr),
-        rel_error=errors[found],
-        error_kind=jnp.maximum(A.error_kind, jnp.where(doubt > 0, ErrorKind.ESTIMATE, unresolved)),
-        rank=jnp.minimum(found, jnp.minimum(both.columns.rank, both.rows.rank)).astype(jnp.int32),
-        status=jnp.maximum(A.status(), settings_status((rtol, selector))),
-    )
-    d = assemble(A, Choice(rows, cols, choice.status, None, mask, mask), cross, fit)
-    status = jnp.where(
-        d.info.status == Status.OK, status_unless(meets.any(), Status.UNREACHED), d.info.status
-    )
-    return dataclasses.replace(d, info=dataclasses.replace(d.info, status=status, errors=errors))
-
-
-def _best_first(chosen: Array, core: Array, reorder: bool) -> tuple[Array, Array]:
-    """An order for the chosen vectors, given by their coordinates, and the basis in that order."""
-    if not reorder:
-        return jnp.arange(len(core)), jnp.eye(len(core), dtype=core.dtype)
-    order = removal_order(*lax.stop_gradient((chosen.T, core)))[::-1]
-    return order, orthonormalize(take(chosen, order)).vectors
-
-
-def _missed(A: Operator, both: TwoSidedFit, *, thorough: bool) -> Misfit:
-    """By Pythagoras, or if that cancels by reading A once more."""
-    if A.error_kind is not ErrorKind.EXACT:
-        return misfit(A, both.factors, thorough=thorough)
-    total = A.energies.rows.sum()
-    missed = total - energy(both.core / A.energies.unit)
-
-    # The core goes through the loop's state, or XLA would hoist the pass out and always run it.
-    def measured(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        found = misfit(A, both._replace(core=state[0]).factors, thorough=thorough)
-        return state[0], found.missed, found.doubt + state[2]
-
-    cancels = missed < _CANCELS * epsilon(total) * total
-    _, missed, doubt = A.repeat(cancels.astype(int), measured, (both.core, missed, 0 * missed))
-    return Misfit(missed, total, doubt)
-
-
-def _prefix_errors(A: Operator, core: Array, missed: Array, total: Array) -> Array:
-    """The relative error with the first 0, 1, 2, ... rows and columns."""
-    squares = squared(core / A.energies.unit)
-    shells = jnp.tril(squares).sum(1) + jnp.triu(squares, 1).sum(0)
-    tails = jnp.cumsum(jnp.append(shells, missed)[::-1])[::-1]
-    return jnp.sqrt(divide(tails, lax.stop_gradient(total)))

@@ -20,10 +20,11 @@ class KVCache:
     Arrays are laid out as for `jax.nn.dot_product_attention`: (..., tokens, heads, depth). Each
     cached token draws on all the others, so only queries that come after the prefix may use it.
 
-    >>> k = v = jnp.ones((2, 100, 4, 16))
-    >>> cache = KVCache.compress(k, v, rank=8)
-    >>> cache.attend(jnp.ones((2, 1, 4, 16))).shape
-    (2, 1, 4, 16)
+    Examples:
+        >>> k = v = jnp.ones((2, 100, 4, 16))
+        >>> cache = KVCache.compress(k, v, rank=8)
+        >>> cache.attend(jnp.ones((2, 1, 4, 16))).shape
+        (2, 1, 4, 16)
     """
 
     keys: CURMatrix

@@ -58,13 +58,14 @@ def compress(
         ValueError: naming the layer, if the budget cannot be met, if there are too few samples, or
             if a weight or an activation is not finite.
 
-    >>> keys = jax.random.split(jax.random.key(0), 3)
-    >>> params = [jax.random.normal(keys[0], (4, 64)), jax.random.normal(keys[1], (64, 2))]
-    >>> def apply(params, x):
-    ...     return jnp.tanh(x @ params[0] / 4) @ params[1]
-    >>> small, report = compress(params, 0.5, apply, jax.random.normal(keys[2], (500, 4)))
-    >>> [w.shape for w in small], report.output_error < 0.02
-    ([(4, 32), (32, 2)], True)
+    Examples:
+        >>> keys = jax.random.split(jax.random.key(0), 3)
+        >>> params = [jax.random.normal(keys[0], (4, 64)), jax.random.normal(keys[1], (64, 2))]
+        >>> def apply(params, x):
+        ...     return jnp.tanh(x @ params[0] / 4) @ params[1]
+        >>> small, report = compress(params, 0.5, apply, jax.random.normal(keys[2], (500, 4)))
+        >>> [w.shape for w in small], report.output_error < 0.02
+        ([(4, 32), (32, 2)], True)
     """
     if (apply is None) != (calibration is None):
         raise TypeError("apply and calibration go together: give both, or neither.")

@@ -22,11 +22,12 @@ def affine(x: ArrayLike, weight: CURMatrix | Array, bias: Array | None) -> Array
 class CURLinear:
     """x @ weight + bias, for a weight of shape (in_features, out_features).
 
-    >>> import jax
-    >>> layer = CURLinear.init(jax.random.key(0), 64, 32, rank=4, dtype=jnp.bfloat16)
-    >>> y = layer.apply(jnp.ones((10, 64), jnp.bfloat16))
-    >>> y.shape, y.dtype.name
-    ((10, 32), 'bfloat16')
+    Examples:
+        >>> import jax
+        >>> layer = CURLinear.init(jax.random.key(0), 64, 32, rank=4, dtype=jnp.bfloat16)
+        >>> y = layer.apply(jnp.ones((10, 64), jnp.bfloat16))
+        >>> y.shape, y.dtype.name
+        ((10, 32), 'bfloat16')
     """
 
     weight: CURMatrix

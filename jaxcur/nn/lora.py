@@ -24,9 +24,10 @@ class CURLoRA:
         base: the trained weight.
         update: its columns C as `left`, U as `core`, and its rows R as `right`.
 
-    >>> w = CURLoRA.init(jax.random.key(0), jnp.ones((6, 5)), rank=2)
-    >>> (jnp.ones(6) @ w).tolist(), w.merge().shape
-    ([6.0, 6.0, 6.0, 6.0, 6.0], (6, 5))
+    Examples:
+        >>> w = CURLoRA.init(jax.random.key(0), jnp.ones((6, 5)), rank=2)
+        >>> (jnp.ones(6) @ w).tolist(), w.merge().shape
+        ([6.0, 6.0, 6.0, 6.0, 6.0], (6, 5))
     """
 
     base: Array

@@ -26,9 +26,10 @@ class Moments:
         unit: a power of two, by which the samples are divided to keep their squares in range.
         mean, covariance: of the divided samples.
 
-    >>> moments = Moments.init(2).update(jnp.array([[1.0, 0]])).update(jnp.array([[3.0, 0]]))
-    >>> int(moments.count), (moments.mean * moments.unit).tolist()
-    (2, [2.0, 0.0])
+    Examples:
+        >>> moments = Moments.init(2).update(jnp.array([[1.0, 0]])).update(jnp.array([[3.0, 0]]))
+        >>> int(moments.count), (moments.mean * moments.unit).tolist()
+        (2, [2.0, 0.0])
     """
 
     count: Array

@@ -21,11 +21,12 @@ class LowRankPenalty:
 
     `weights` is always a matrix or a pytree of them, such as a list of kernels.
 
-    >>> W = jnp.diag(jnp.array([2.0, 1.0]))
-    >>> penalty = LowRankPenalty.init(W, rank=1, refresh_every=50)
-    >>> round(float(penalty.loss(W)), 4)
-    0.2
-    >>> penalty = penalty.update(W)     # once a step, outside the gradient
+    Examples:
+        >>> W = jnp.diag(jnp.array([2.0, 1.0]))
+        >>> penalty = LowRankPenalty.init(W, rank=1, refresh_every=50)
+        >>> round(float(penalty.loss(W)), 4)
+        0.2
+        >>> penalty = penalty.update(W)     # once a step, outside the gradient
     """
 
     indices: list[tuple[Array, Array]]

@@ -67,12 +67,13 @@ def prune_neurons(
         count: how many units to keep. Static under jit.
         bias: false if the next layer cannot take a bias. The result's is then zero.
 
-    >>> x = jax.random.normal(jax.random.key(0), (200, 3))
-    >>> hidden, w_out = jnp.hstack([x, 2 * x + 1]), jnp.ones((6, 4))
-    >>> p = prune_neurons(hidden, w_out, 3)
-    >>> output = hidden[:, p.indices] @ p.weight + p.bias[None]
-    >>> bool(jnp.allclose(output, hidden @ w_out, atol=0.03))
-    True
+    Examples:
+        >>> x = jax.random.normal(jax.random.key(0), (200, 3))
+        >>> hidden, w_out = jnp.hstack([x, 2 * x + 1]), jnp.ones((6, 4))
+        >>> p = prune_neurons(hidden, w_out, 3)
+        >>> output = hidden[:, p.indices] @ p.weight + p.bias[None]
+        >>> bool(jnp.allclose(output, hidden @ w_out, atol=0.03))
+        True
     """
     w_out, moments = as_weight(w_out, "w_out"), Moments.of(hidden, "hidden")
     if len(moments.mean) != len(w_out):

@@ -20,12 +20,13 @@ class SoftSelector:
 
     The slots draw in turn from what the earlier ones left, so no two settle on one column.
 
-    >>> X = jnp.diag(jnp.array([1.0, 9.0, 5.0, 0.5]))
-    >>> selector = SoftSelector.init(X, 2)
-    >>> selector.apply(X, temperature=1.0, key=jax.random.key(0)).shape
-    (4, 2)
-    >>> sorted(selector.indices().tolist())
-    [1, 2]
+    Examples:
+        >>> X = jnp.diag(jnp.array([1.0, 9.0, 5.0, 0.5]))
+        >>> selector = SoftSelector.init(X, 2)
+        >>> selector.apply(X, temperature=1.0, key=jax.random.key(0)).shape
+        (4, 2)
+        >>> sorted(selector.indices().tolist())
+        [1, 2]
     """
 
     logits: Array

@@ -34,12 +34,13 @@ class Entries(Source):
     error is `UNVERIFIED`. Results are differentiable in `params`, any pytree of arrays. The
     function is static: define it once, and pass what changes, and all large arrays, in `params`.
 
-    >>> from jaxcur import cur
-    >>> def gaussian(x, i, j):
-    ...     return jnp.exp(-((x[i] - x[j]) ** 2))
-    >>> d = cur(Entries(gaussian, (5000, 5000), jnp.float32, jnp.linspace(0, 1, 5000)), 6)
-    >>> bool(d.info.rel_error < 1e-4)
-    True
+    Examples:
+        >>> from jaxcur import cur
+        >>> def gaussian(x, i, j):
+        ...     return jnp.exp(-((x[i] - x[j]) ** 2))
+        >>> d = cur(Entries(gaussian, (5000, 5000), jnp.float32, jnp.linspace(0, 1, 5000)), 6)
+        >>> bool(d.info.rel_error < 1e-4)
+        True
     """
 
     entry: Callable[[Any, Array, Array], Array] = static()

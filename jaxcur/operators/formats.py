@@ -92,6 +92,15 @@ def sparse_part(
     return BCOO.fromdense(part, nse=nse, n_batch=part.ndim - 2), counts <= nse
 
 
+def for_jax(part: Any) -> Any:
+    """C or R, as a BCOO if it is SciPy's."""
+    if isinstance(part, Array) or not is_scipy(part):
+        return part
+    from jax.experimental.sparse import BCOO
+
+    return BCOO.from_scipy_sparse(part)
+
+
 def densified(part: Any) -> Array:
     """C or R, whichever way it is stored."""
     if is_scipy(part):

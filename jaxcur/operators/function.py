@@ -32,11 +32,12 @@ class Function(Source):
         matmat: `matmat(params, X)` is A @ X.
         rmatmat: `rmatmat(params, X)` is A^H @ X.
 
-    >>> from jaxcur import cur
-    >>> def matmat(u, X):
-    ...     return jnp.outer(u, u @ X)
-    >>> cur(Function(matmat, matmat, (5, 5), jnp.float32, jnp.arange(5.0)), 1).C.shape
-    (5, 1)
+    Examples:
+        >>> from jaxcur import cur
+        >>> def matmat(u, X):
+        ...     return jnp.outer(u, u @ X)
+        >>> cur(Function(matmat, matmat, (5, 5), jnp.float32, jnp.arange(5.0)), 1).C.shape
+        (5, 1)
     """
 
     matmat: Callable[[Any, Array], Array] = static()
@@ -67,10 +68,17 @@ class HostFunction(Function):
 
     @classmethod
     def of(cls, A: Any) -> HostFunction:
-        def on_numpy(multiply: Any) -> Callable[[Any, Array], Array]:
-            return lambda _, X: as_matrix(multiply(np.array(X)), "A's product")
+        def matmat(_: None, X: Array) -> Array:
+            return as_matrix(A.matmat(np.array(X)), "A's product")
 
-        return cls(on_numpy(A.matmat), on_numpy(A.rmatmat), A.shape, A.dtype)
+        def rmatmat(_: None, X: Array) -> Array:
+            try:
+                product = A.rmatmat(np.array(X))
+            except (NotImplementedError, TypeError) as error:
+                raise TypeError("A's adjoint failed: it needs rmatvec or rmatmat.") from error
+            return as_matrix(product, "A's product")
+
+        return cls(matmat, rmatmat, A.shape, A.dtype)
 
 
 @pytree

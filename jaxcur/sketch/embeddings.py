@@ -10,7 +10,7 @@ from jax import Array
 from jaxcur.base.checks import as_count, as_key
 from jaxcur.base.pytree import pytree, static
 from jaxcur.linalg.sparse_rows import SparseRows
-from jaxcur.operators.entry import Matrix, as_input, on_inputs
+from jaxcur.operators.inputs import Matrix, as_input, on_inputs
 from jaxcur.operators.operator import Operator
 from jaxcur.sketch.sparse import sparse_rows
 
@@ -60,8 +60,9 @@ def embed(A: Matrix, size: int, key: Array, *, kind: Embedding = SparseSign()) -
 
     One key gives one S, so matrices of equal height can be sketched together.
 
-    >>> embed(jnp.ones((1000, 5)), 20, jax.random.key(0), kind=Gaussian()).shape
-    (20, 5)
+    Examples:
+        >>> embed(jnp.ones((1000, 5)), 20, jax.random.key(0), kind=Gaussian()).shape
+        (20, 5)
     """
     if key is None:
         raise TypeError("key is required, because the result is a random draw.")

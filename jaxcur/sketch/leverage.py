@@ -9,7 +9,7 @@ from jaxcur.base.numerics import epsilon
 from jaxcur.base.status import poison, raise_on_failure, settings_status
 from jaxcur.linalg.basics import energy, in_square_units
 from jaxcur.linalg.orthonormal import orthonormalize
-from jaxcur.operators.entry import Matrix, as_input, on_inputs
+from jaxcur.operators.inputs import Matrix, as_input, on_inputs
 from jaxcur.operators.operator import Access, Operator
 from jaxcur.sketch.projection import Projection
 from jaxcur.sketch.spectrum import Spectrum
@@ -41,8 +41,9 @@ def leverage_scores(
         ridge: give the ridge scores a_j^H (A A^H + ridge I)^+ a_j. `rank` then only sizes the
             sketch, and should reach the number of squared singular values above the ridge.
 
-    >>> leverage_scores(jnp.diag(jnp.array([1.0, 3.0, 2.0])), 2).round(4).tolist()
-    [0.0, 1.0, 1.0]
+    Examples:
+        >>> leverage_scores(jnp.diag(jnp.array([1.0, 3.0, 2.0])), 2).round(4).tolist()
+        [0.0, 1.0, 1.0]
     """
     A = as_input(A)
     check_non_negative(ridge, "ridge")

@@ -9,7 +9,7 @@ from jaxcur.base.status import poison, raise_on_failure
 from jaxcur.linalg.basics import adjoint, energy
 from jaxcur.linalg.orthonormal import ROUGH, TIGHT, orthonormalize
 from jaxcur.linalg.svd import SVD, svd
-from jaxcur.operators.entry import Matrix, as_input, on_inputs
+from jaxcur.operators.inputs import Matrix, as_input, on_inputs
 from jaxcur.operators.operator import Operator
 from jaxcur.sketch.mixing import mix_rows
 
@@ -51,8 +51,9 @@ def range_finder(A: Matrix, size: int, key: Array | None = None, *, power_steps:
 
     Each power step costs two more passes over A, and helps where singular values decay slowly.
 
-    >>> range_finder(jnp.ones((30, 20)), 4).shape
-    (30, 4)
+    Examples:
+        >>> range_finder(jnp.ones((30, 20)), 4).shape
+        (30, 4)
     """
     A = as_input(A)
     size = as_count(size, "size", min(A.shape[-2:]))
@@ -93,9 +94,10 @@ def randomized_svd(
 
     The sketch has `rank + oversample` rows, and A is read 2 + 2 power_steps times.
 
-    >>> U, s, Vh = randomized_svd(jnp.diag(jnp.array([1.0, 3.0, 2.0])), 2)
-    >>> s.round(4).tolist()
-    [3.0, 2.0]
+    Examples:
+        >>> U, s, Vh = randomized_svd(jnp.diag(jnp.array([1.0, 3.0, 2.0])), 2)
+        >>> s.round(4).tolist()
+        [3.0, 2.0]
     """
     A = as_input(A)
     triplets, status = _randomized_svd(

@@ -26,10 +26,11 @@ class CURDecomposition(OneToOneFeatureMixin, Estimator):
         cols_, rows_: the features and the samples of the CUR decomposition.
         components_, intercept_: the least-squares fit X ~ X[:, cols_] @ components_ + intercept_.
 
-    >>> X = np.outer([1.0, 2, 3], [1, 5, 2]) + 100
-    >>> model = CURDecomposition(1).fit(X)
-    >>> np.allclose(model.inverse_transform(model.transform(X)), X)
-    True
+    Examples:
+        >>> X = np.outer([1.0, 2, 3], [1, 5, 2]) + 100
+        >>> model = CURDecomposition(1).fit(X)
+        >>> np.allclose(model.inverse_transform(model.transform(X)), X)
+        True
     """
 
     def __init__(

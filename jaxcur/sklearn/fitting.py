@@ -15,7 +15,7 @@ from sklearn.utils.validation import validate_data
 
 from jaxcur.base.checks import as_count
 from jaxcur.base.status import raise_on_failure
-from jaxcur.operators.entry import as_input
+from jaxcur.operators.inputs import as_input
 from jaxcur.select import as_selector
 
 # A fit runs once for each shape, so compiling would take longer than all else.

@@ -32,9 +32,10 @@ class CURSelector(SelectorMixin, Estimator):
     Attributes:
         selected_idx_: the features, in the order chosen. `transform` keeps their original order.
 
-    >>> X = np.array([[1.0, 0, 2], [2, 0, 4], [0, 1, 0]])
-    >>> CURSelector(2).fit(X).get_support().tolist()[1]
-    True
+    Examples:
+        >>> X = np.array([[1.0, 0, 2], [2, 0, 4], [0, 1, 0]])
+        >>> CURSelector(2).fit(X).get_support().tolist()[1]
+        True
     """
 
     def __init__(
@@ -97,9 +98,10 @@ class CURSampleSelector(ClassNamePrefixFeaturesOutMixin, Estimator):
         selected_idx_: the samples, in the order chosen.
         components_: those rows of X.
 
-    >>> X = np.array([[1.0, 0], [2, 0], [0, 1]])
-    >>> CURSampleSelector(2).fit_resample(X, ["a", "a", "b"])[1][-1]
-    'b'
+    Examples:
+        >>> X = np.array([[1.0, 0], [2, 0], [0, 1]])
+        >>> CURSampleSelector(2).fit_resample(X, ["a", "a", "b"])[1][-1]
+        'b'
     """
 
     def __init__(
