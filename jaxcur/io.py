@@ -24,7 +24,15 @@ _VERSION = 1
 _RESULTS = "CUR", "Info", "Factors", "Interpolative", "Selection", "Stream"
 _LAYERS = "CURMatrix", "CURLinear", "CUREmbedding", "CURLoRA", "KVCache", "SoftSelector"
 _STATES = "LowRankPenalty", "Moments", "Pruned"
-_CLASSES = {name: name for name in _RESULTS} | {name: f"nn.{name}" for name in _LAYERS + _STATES}
+_APPS = (
+    *("Encoder", "LinearModel", "Landmarks", "Reduction", "Coreset", "CanonicalPairs"),
+    *("Clusters", "Components", "PCASketch", "OnlinePCA"),
+)
+_CLASSES = (
+    {name: name for name in _RESULTS}
+    | {name: f"nn.{name}" for name in _LAYERS + _STATES}
+    | {name: f"apps.{name}" for name in _APPS}
+)
 
 
 def save(path: str | os.PathLike[str], tree: Any) -> None:

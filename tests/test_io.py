@@ -104,8 +104,10 @@ def test_real_results_work_after_loading(tmp_path):
     inputs = scipy.sparse.coo_array(A), pd.DataFrame(A), jnp.bfloat16(np.stack([A, -A]))
     results = [jaxcur.from_indices(given, [0, 3], [1, 2]) for given in inputs]
     stream = jaxcur.Stream.init(A.shape, 2).update(A[:6])
-    jaxcur.save(tmp_path / "file", [results, stream])
-    loaded, resumed = jaxcur.load(tmp_path / "file")
+    fitted = jaxcur.apps.kmeans(A, 2), jaxcur.apps.OnlinePCA.init(8, 1, 1, norm=1)
+    jaxcur.save(tmp_path / "file", [results, stream, fitted])
+    loaded, resumed, refitted = jaxcur.load(tmp_path / "file")
+    assert_identical(refitted, fitted)
     assert_identical([(d.U, d.factors) for d in loaded], [(d.U, d.factors) for d in results])
     assert_identical(resumed.update(A[6:]).finalize(), stream.update(A[6:]).finalize())
 

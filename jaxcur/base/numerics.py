@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 P = ParamSpec("P")
 T = TypeVar("T")
+CANCELS = 3e4  # epsilons of a squared norm, below which Pythagoras is off by a percent
 
 
 @contextlib.contextmanager

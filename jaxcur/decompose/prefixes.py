@@ -10,7 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcur.base.numerics import epsilon
+from jaxcur.base.numerics import CANCELS, epsilon
 from jaxcur.base.status import ErrorKind, Status, settings_status, status_unless
 from jaxcur.cores.core import Cross, Fit
 from jaxcur.cores.error import misfit, reported_error
@@ -26,8 +26,6 @@ from jaxcur.operators.operator import Access, Operator
 from jaxcur.operators.probes import Misfit
 from jaxcur.select import LU, Selector
 from jaxcur.select.selector import Choice
-
-_CANCELS = 3e4  # epsilons of A's energy, below which Pythagoras is off by a percent
 
 
 @on_inputs("capacity")
@@ -60,7 +58,7 @@ def at_capacity(
     core = to_left.conj() @ both.core @ adjoint(to_right)
 
     # A pass over a file is spent on the error only if the tolerance cannot be judged without it.
-    bounded = A.access is Access.FEW_PASSES and bool(rtol**2 > _CANCELS * epsilon(core))
+    bounded = A.access is Access.FEW_PASSES and bool(rtol**2 > CANCELS * epsilon(core))
     if bounded:
         total = A.energies.rows.sum()
         doubt: Array | float = 0.0
@@ -77,7 +75,7 @@ def at_capacity(
     row_order, col_order = (jnp.where(mask, order, order[0]) for order in (row_order, col_order))
     rows, cols = take(choice.rows, row_order), take(choice.cols, col_order)
     cross = Cross(rows, cols, take(cross.R, row_order), take(cross.Ct, col_order))
-    unresolved = ErrorKind.UPPER_BOUND * (bounded & (errors[found] ** 2 < _CANCELS * epsilon(core)))
+    unresolved = ErrorKind.UPPER_BOUND * (bounded & (errors[found] ** 2 < CANCELS * epsilon(core)))
     fit = Fit(
         Factors((to_left @ Qc).T, core * mask * mask[:, None], to_right @ Qr),
         rel_error=errors[found],
@@ -112,7 +110,7 @@ def _missed(A: Operator, both: TwoSidedFit, *, thorough: bool) -> Misfit:
         found = misfit(A, both._replace(core=state[0]).factors, thorough=thorough)
         return state[0], found.missed, found.doubt + state[2]
 
-    cancels = missed < _CANCELS * epsilon(total) * total
+    cancels = missed < CANCELS * epsilon(total) * total
     _, missed, doubt = A.repeat(cancels.astype(int), measured, (both.core, missed, 0 * missed))
     return Misfit(missed, total, doubt)
 

@@ -128,7 +128,7 @@ class _Sampled(Operator):
         Ct, R = self.T.rows(cols), self.rows(rows)
         left = orthonormalize(Ct).vectors
         Q, W, _ = orthonormalize(take(left, rows, 1))
-        right = (W.T @ Q.conj()) @ R + 0 * Ct.sum()  # so that a NaN in C is seen
+        right = (W.T @ Q.conj()) @ R + (0 * Ct).sum()  # so that a NaN in C is seen
         unit = unit_of(right)
         scaled = right / unit
         by_row = inner(left, (scaled.conj() @ scaled.T) @ left)

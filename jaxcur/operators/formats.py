@@ -1,4 +1,4 @@
-"""SciPy's sparse formats and JAX's. Nothing else imports them, and this only once one is seen."""
+"""SciPy's sparse formats and JAX's. They are imported only once one is seen."""
 
 import math
 import sys
@@ -110,8 +110,5 @@ def densified(part: Any) -> Array:
 
 def swapped(part: Any) -> Any:
     """C or R, with its last two axes exchanged."""
-    return (
-        part.T
-        if part.ndim == 2
-        else part.transpose((*range(part.ndim - 2), part.ndim - 1, part.ndim - 2))
-    )
+    *batch, down, across = range(part.ndim)
+    return part.transpose((*batch, across, down))

@@ -44,8 +44,8 @@ def as_input(A: Matrix, name: str = "A") -> Array | Source:
 
 
 def _may_be_on_disk(A: Any) -> bool:
-    if isinstance(A, np.ndarray) and not isinstance(A, np.memmap):
-        return False
+    if isinstance(A, np.ndarray):
+        return A.ndim == 2 and isinstance(A, np.memmap) and A.mode is not None  # a copy has none
     sliceable = isinstance(getattr(A, "dtype", None), np.dtype) and hasattr(A, "__getitem__")
     return sliceable and len(getattr(A, "shape", ())) == 2
 

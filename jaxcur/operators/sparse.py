@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcur.base.numerics import epsilon, working_dtype
+from jaxcur.base.numerics import CANCELS, epsilon, working_dtype
 from jaxcur.base.pytree import pytree, static
 from jaxcur.linalg.basics import adjoint, rarely, squared, take, transposed, unit_of
 from jaxcur.linalg.norms import Energies
@@ -122,9 +122,10 @@ class _Sparse(Operator):
         missed = total - 2 * shared + jnp.vdot(adjoint(left) @ left, right @ adjoint(right)).real
         fixed, rough, *factors = lax.stop_gradient((self, missed, left, right))
 
+        # The zero in the state keeps XLA from hoisting the probes out, and always running them.
         def probed(state: tuple[Array, Array]) -> tuple[Array, Array]:
             found = Operator.misfit(fixed, factors[0] + state[1], factors[1], thorough=thorough)
             return found.missed, found.doubt + state[1]
 
-        value, doubt = rarely(rough < 3e4 * epsilon(total) * total, probed, (rough, 0 * rough))
+        value, doubt = rarely(rough < CANCELS * epsilon(total) * total, probed, (rough, 0 * rough))
         return Misfit(value + (missed - rough), total, doubt)

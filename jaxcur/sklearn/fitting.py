@@ -13,15 +13,16 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import validate_data
 
-from jaxcur.base.checks import as_count
+from jaxcur.base.checks import as_count, as_strategy
 from jaxcur.base.status import raise_on_failure
 from jaxcur.operators.inputs import as_input
-from jaxcur.select import as_selector
+from jaxcur.select import METHODS, RidgeGreedy, Selector
 
 # A fit runs once for each shape, so compiling would take longer than all else.
 _COMPILE_QUICKLY: dict[str, Any] = {"xla_backend_optimization_level": 0}
 if jax.__version_info__ < (0, 11):
     _COMPILE_QUICKLY["xla_cpu_use_fusion_emitters"] = False
+_METHODS = METHODS | {"auto": RidgeGreedy(width=3)}  # beside compiling, a wider sketch is free
 _LARGE = 2**24  # entries, past which the quicker program pays
 _double_precision = getattr(jax if hasattr(jax, "enable_x64") else jax.experimental, "enable_x64")  # noqa: B009
 
@@ -54,7 +55,7 @@ class Estimator(TransformerMixin, BaseEstimator):
 
     def _run(self, function: Callable[..., Any], X: Any, count: int, **arrays: Any) -> Any:
         """`function(X, count, key, method=..., **arrays)`, which returns indices and a status."""
-        method = as_selector(self.method, jax.random.key(0))[0]
+        method = as_strategy(self.method, "method", Selector, _METHODS)
         seed = None
         if self.random_state is not None or method.is_random:
             seed = check_random_state(self.random_state).randint(2**31)
