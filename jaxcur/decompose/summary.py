@@ -24,13 +24,19 @@ def summary(d: CUR) -> str:
     n_rows, n = d.R.shape[-2:]
     size = f"{m} x {n} {d.C.dtype}" + (f", batch {tuple(batch)}" if batch else "")
     lines = [f"CUR of {size}: {_counted(n_cols, 'column')}, {_counted(n_rows, 'row')}"]
-    known = jax.tree.leaves((d.info, d.rows, d.cols))
-    if all(isinstance(x, Array | np.ndarray) and not isinstance(x, jax.core.Tracer) for x in known):
+    if all(map(_is_readable, jax.tree.leaves((d.info, d.rows, d.cols)))):
         lines += _describe(d.info)
         if not batch:
             lines.append(f"cols   {_abridged(d.col_labels or d.cols.tolist())}")
             lines.append(f"rows   {_abridged(d.row_labels or d.rows.tolist())}")
     return "\n  ".join(lines)
+
+
+def _is_readable(x: Any) -> bool:
+    """Whether this process holds its values."""
+    if isinstance(x, Array) and not isinstance(x, jax.core.Tracer):
+        return x.is_fully_addressable or x.is_fully_replicated
+    return isinstance(x, np.ndarray)
 
 
 def _describe(info: Info) -> list[str]:
