@@ -105,10 +105,10 @@ def _missed(A: Operator, both: TwoSidedFit, *, thorough: bool) -> Misfit:
     total = A.energies.rows.sum()
     missed = total - energy(both.core / A.energies.unit)
 
-    # The core goes through the loop's state, or XLA would hoist the pass out and always run it.
+    # The core changes in the loop's state, or XLA would hoist the pass out and always run it.
     def measured(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         found = misfit(A, both._replace(core=state[0]).factors, thorough=thorough)
-        return state[0], found.missed, found.doubt + state[2]
+        return -state[0], found.missed, found.doubt + state[2]
 
     cancels = missed < CANCELS * epsilon(total) * total
     _, missed, doubt = A.repeat(cancels.astype(int), measured, (both.core, missed, 0 * missed))
