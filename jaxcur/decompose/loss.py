@@ -97,14 +97,13 @@ def loss_at_indices(A: Dense, rows: Array, cols: Array) -> Array:
     return poison(_optimal_loss(A.array, Choice(rows, cols, A.status())), A.status())
 
 
-def _denominator(A: Operator) -> Array:
-    total = A.energies.rows.sum()
+def _denominator(total: Array) -> Array:
     return jnp.where(total == 0, 1, total)
 
 
 def _loss(A: Operator, factors: Factors) -> Array:
     missed, total, _ = misfit(A, factors, thorough=True)
-    return missed / jnp.where(total == 0, 1, total)
+    return missed / _denominator(total)
 
 
 @jax.custom_jvp
@@ -125,7 +124,7 @@ def _optimal_loss_jvp(
     array, (rows, cols, _, column_fit, _, _) = primals
     A = Dense.of(array)
     both = fit_both(A, Cross.of(A, rows, cols, column_fit))
-    unit, total = A.energies.unit, _denominator(A)
+    unit, total = A.energies.unit, _denominator(A.energies.rows.sum())
     (Qc, Wc, _), (Qr, Wr, _), M = both.columns, both.rows, both.core / unit
 
     # E (U R)^H transposed, and (C U)^H E, for U = Wc^T M Wr. They need E only in the two bases.

@@ -51,13 +51,13 @@ class Blocks(Source):
         self.rows = min(as_count(rows, "rows"), self.shape[0])
         self._reader: Reader | None = None
 
-    def opened(self) -> Operator:
+    def opened(self) -> _Passes:
         return _Passes(self._reader or Reader(self.array, self.dtype, self.rows, self.progress))
 
     def kept_open(self) -> Blocks:
         """A copy that remembers what it has read, from one step of a driver to the next."""
         kept = copy.copy(self)
-        kept._reader = Reader(self.array, self.dtype, self.rows, self.progress)
+        kept._reader = self.opened().reader
         return kept
 
 

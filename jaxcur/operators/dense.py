@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcur.base.numerics import working_dtype
+from jaxcur.base.numerics import jax_dtype, working_dtype
 from jaxcur.base.pytree import pytree, static
 from jaxcur.linalg.basics import take, transposed
 from jaxcur.linalg.norms import Energies, energies, residual_energy
@@ -33,7 +33,7 @@ class Dense(Operator):
     @classmethod
     def of(cls, array: Array) -> Dense:
         """Wrap an array. Under jit, norms that go unused are never computed."""
-        stored = array.dtype if jnp.issubdtype(array.dtype, jnp.inexact) else None
+        stored = jax_dtype(array.dtype)
         array = array.astype(working_dtype(array.dtype))
         return cls(array, energies(array), stored)
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcur.base.numerics import CANCELS, epsilon, working_dtype
+from jaxcur.base.numerics import CANCELS, epsilon, jax_dtype, working_dtype
 from jaxcur.base.pytree import pytree, static
 from jaxcur.linalg.basics import adjoint, rarely, squared, take, transposed, unit_of
 from jaxcur.linalg.norms import Energies
@@ -76,7 +76,7 @@ class _Sparse(Operator):
 
     @property
     def given_dtype(self) -> np.dtype:
-        return self.stored if jnp.issubdtype(self.stored, jnp.inexact) else self.dtype
+        return jax_dtype(self.stored)
 
     @property
     def T(self) -> _Sparse:

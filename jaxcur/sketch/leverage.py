@@ -82,15 +82,11 @@ def _ridge_scores(A: Operator, rank: int, key: Array | None, exact: bool, ridge:
     m, n = A.shape
     if exact:
         A.require(Access.ARRAY, "An exact score", "exact=False")
-    if not exact:
+        basis = orthonormalize(A.T.to_dense()).vectors if m > n else jnp.eye(m)
+    else:
         steps = 0 if A.access is Access.FEW_PASSES else _POWER_STEPS
         basis = row_basis(A.T, min(2 * rank + 10, m, n), key, steps)
-        projection = Projection.of(A, basis, A.coordinates(basis))
-    elif m > n:
-        basis = orthonormalize(A.T.to_dense()).vectors
-        projection = Projection.of(A, basis, A.coordinates(basis))
-    else:
-        projection = Projection.of(A, jnp.eye(m), A.to_dense())
+    projection = Projection.of(A, basis, A.to_dense() if exact and m <= n else A.coordinates(basis))
     # A ridge below the rounding error would count that error as rank.
     unit, total = A.energies.unit, jnp.maximum(A.energies.rows.sum(), 1)
     rounding = (32 * epsilon(ridge)) ** 2
