@@ -133,7 +133,7 @@ def _sparse_encoder(
     else:
         rows, status = within_columns(X, rank)
     codes = ColumnFit.of(X, X.T.premultiply(rows))
-    total, explained = X.energies.rows.sum(), codes.coordinates / X.energies.unit
+    total, explained = X.total, codes.coordinates / X.energies.unit
     loss = jnp.maximum(divide(total - energy(explained), total), 0)
     # Mixing the rows would fill in the iterative ones, so there the decoder takes the transform.
     if iterative:

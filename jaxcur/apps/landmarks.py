@@ -55,5 +55,5 @@ def _landmarks(
     X, _ = centred(X, center)
     chosen = select_columns(X, count, key, method=selector)
     captured = ColumnFit.of(X, X.T.rows(chosen.indices)).coordinates / X.energies.unit
-    variance = divide(jnp.cumsum(energy(captured, 1)), X.energies.rows.sum())
+    variance = divide(jnp.cumsum(energy(captured, 1)), X.total)
     return Landmarks(jnp.maximum(chosen.status, X.status()), chosen.indices, variance)._poisoned()

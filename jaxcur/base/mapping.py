@@ -9,6 +9,11 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 T = TypeVar("T")
 
 
+def may_be_sharded() -> bool:
+    """Whether a gather or a loop over rows might move data between devices. Tracers do not tell."""
+    return jax.device_count() > 1
+
+
 def for_each_matrix(function: Callable[..., T], A: Any, *others: Any) -> T:
     """Map `function` over the leading axes of A, which the leaves of `others` share."""
     for _ in A.shape[:-2]:

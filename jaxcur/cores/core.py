@@ -26,23 +26,18 @@ class ColumnFit(NamedTuple):
         return cls(basis, A.coordinates(basis.vectors))
 
 
-class Cross(NamedTuple):
-    """The chosen rows and columns of A.
+Known = tuple[ColumnFit | None, ColumnFit | None]
+"""The fits of A and of A.T, where a selector has made that pass. They carry no derivative."""
 
-    Attributes:
-        Ct: C transposed, with one chosen column in each row.
-        column_fit: if the selector has made this pass over A already. It carries no derivative.
-    """
+
+class Cross(NamedTuple):
+    """The chosen rows and columns of A. `Ct` is C transposed: a chosen column in each row."""
 
     rows: Array
     cols: Array
     R: Array
     Ct: Array
-    column_fit: ColumnFit | None = None
-
-    @classmethod
-    def of(cls, A: Operator, rows: Array, cols: Array, column_fit: ColumnFit | None) -> Cross:
-        return cls(rows, cols, A.rows(rows), A.T.rows(cols), column_fit)
+    known: Known = (None, None)
 
     def tall_columns(self, A: Operator) -> Array:
         """C. An array gives it more quickly than a transpose would."""
@@ -50,7 +45,7 @@ class Cross(NamedTuple):
 
     @property
     def T(self) -> Cross:
-        return Cross(self.cols, self.rows, self.Ct, self.R)
+        return Cross(self.cols, self.rows, self.Ct, self.R, self.known[::-1])
 
 
 class Fit(NamedTuple):

@@ -30,7 +30,7 @@ def reported_error(A: Operator, factors: Factors, explained: Array) -> tuple[Arr
     """
     if A.error_kind is not ErrorKind.EXACT:
         return probed_error(A, factors), jnp.int32(A.error_kind)
-    total = A.energies.rows.sum()
+    total = A.total
     missed = divide(total - explained, total)
     rounding = epsilon(total) * min(max(max(A.shape) / 4, 32), 256) * (total > 0)
     resolved = missed >= 4 * rounding

@@ -32,14 +32,13 @@ class TwoSidedFit(NamedTuple):
 
 def fit_both(A: Operator, cross: Cross, ridge: Array | None = None) -> TwoSidedFit:
     """One pass over A, or none if the selector has made it."""
-    if cross.column_fit is not None and ridge is None:
-        columns, coordinates = _reuse(A, cross.Ct, cross.column_fit)
-    elif A.shape[0] > A.shape[1]:
-        columns, coordinates = ColumnFit.of(A, cross.Ct, ridge)
-    else:  # contract the longer axis first
-        rows, coordinates = ColumnFit.of(A.T, cross.R, ridge)
-        columns = orthonormalize(cross.Ct, ridge)
-        return TwoSidedFit(columns, rows, columns.vectors.conj() @ coordinates.T)
+    known, of_rows = cross.known if ridge is None else (None, None)
+    if of_rows is not None or (known is None and A.shape[0] < A.shape[1]):
+        rows, columns, core = fit_both(A.T, cross.T, ridge)  # contract the longer axis first
+        return TwoSidedFit(columns, rows, core.T)
+    columns, coordinates = (
+        ColumnFit.of(A, cross.Ct, ridge) if known is None else _reuse(A, cross.Ct, known)
+    )
     rows = orthonormalize(cross.R, ridge)
     return TwoSidedFit(columns, rows, coordinates @ adjoint(rows.vectors))
 

@@ -57,13 +57,13 @@ class Sketched(Core):
         if self.truncate:
             core, found = leading_projectors(core, rank)[0] @ core, jnp.minimum(found, rank)
 
-        unit, row_energies, _ = A.energies
+        unit = A.energies.unit
         seen = self._sketch(A, _PROBES, for_probes) / unit
         predicted = self._sketch(left, _PROBES, for_probes) @ (core / unit) @ rows.vectors
         shrink = jnp.clip(divide(jnp.vdot(predicted, seen).real, energy(predicted)), 0, 1)
         return Fit(
             Factors(left.array, shrink * core, rows.vectors),
-            rel_error=root(divide(energy(seen - shrink * predicted), row_energies.sum())),
+            rel_error=root(divide(energy(seen - shrink * predicted), A.total)),
             error_kind=ErrorKind.ESTIMATE,
             rank=found,
             status=A.status(),

@@ -180,7 +180,7 @@ def _from_indices(
 
 def fit_core(A: Operator, choice: Choice, core: Core, rank: int, key: Array | None) -> CUR:
     """Fit the core, and assemble the result."""
-    cross = Cross.of(A, choice.rows, choice.cols, choice.column_fit)
+    cross = choice.cross(A)
     fit = core.fit(A, cross, rank, key)
     status = jnp.maximum(fit.status, settings_status(core))
     return assemble(A, choice, cross, fit._replace(status=status))

@@ -143,7 +143,7 @@ def _interpolative(
     projection = Factors(fit.basis.vectors.T, jnp.eye(rank, dtype=A.dtype), fit.coordinates)
     error, kind = reported_error(A, projection, explained.sum())
     right = coefficients(fit, cols, chosen.mask)
-    blur = jax.lax.stop_gradient(4 * root(divide(magnified @ explained, A.energies.rows.sum())))
+    blur = jax.lax.stop_gradient(4 * root(divide(magnified @ explained, A.total)))
     kind = jnp.maximum(kind, ErrorKind.UPPER_BOUND * (blur > error / 10))
     right, error = poison((right, jnp.where(blur > error / 10, error + blur, error)), status)
     info = Info(error, kind.astype(jnp.int32), fit.basis.rank, status)

@@ -7,7 +7,6 @@ from jax import Array
 from jaxcur.base.numerics import full_precision
 from jaxcur.base.status import poison, raise_on_failure
 from jaxcur.cores import Core, Factors, Optimal
-from jaxcur.cores.core import Cross
 from jaxcur.cores.error import misfit
 from jaxcur.cores.optimal import fit_both
 from jaxcur.decompose.cur import Plan, fit_core
@@ -109,7 +108,7 @@ def _loss(A: Operator, factors: Factors) -> Array:
 @jax.custom_jvp
 def _optimal_loss(array: Array, choice: Choice) -> Array:
     A = Dense.of(array)
-    return _loss(A, fit_both(A, Cross.of(A, choice.rows, choice.cols, choice.column_fit)).factors)
+    return _loss(A, fit_both(A, choice.cross(A)).factors)
 
 
 @_optimal_loss.defjvp
@@ -121,10 +120,10 @@ def _optimal_loss_jvp(
 
     U is optimal, so its own change drops out and no factorisation is differentiated.
     """
-    array, (rows, cols, _, column_fit, _, _) = primals
+    array, choice = primals
     A = Dense.of(array)
-    both = fit_both(A, Cross.of(A, rows, cols, column_fit))
-    unit, total = A.energies.unit, _denominator(A.energies.rows.sum())
+    both = fit_both(A, choice.cross(A))
+    unit, total = A.energies.unit, _denominator(A.total)
     (Qc, Wc, _), (Qr, Wr, _), M = both.columns, both.rows, both.core / unit
 
     # E (U R)^H transposed, and (C U)^H E, for U = Wc^T M Wr. They need E only in the two bases.
@@ -134,5 +133,6 @@ def _optimal_loss_jvp(
     loss = energy_in_place(residual, 1).sum() / total
     weight = 2 / total * (1 / unit)
     gradient = weight * (residual - array * (loss / unit))
-    gradient = gradient.at[rows].add(-weight * on_rows).at[:, cols].add(-weight * on_columns.T)
+    gradient = gradient.at[choice.rows].add(-weight * on_rows)
+    gradient = gradient.at[:, choice.cols].add(-weight * on_columns.T)
     return loss, (gradient.conj() * tangents[0]).real.sum()

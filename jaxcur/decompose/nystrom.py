@@ -5,7 +5,7 @@ from jax import Array, lax
 
 from jaxcur.base.checks import as_count, as_key
 from jaxcur.base.status import ErrorKind, Status, finite_status, status_unless
-from jaxcur.cores.core import Cross, Fit
+from jaxcur.cores.core import Fit
 from jaxcur.cores.error import probed_error
 from jaxcur.cores.factors import Factors
 from jaxcur.decompose.as_given import as_given
@@ -47,7 +47,8 @@ def _nystrom(K: Operator, key: Array | None, rank: int) -> CUR:
     unit = unit_of(own)
     own /= unit
     landmarks = cholesky_pivots(K.frozen(), own, unit, rank, key)
-    cross = Cross.of(K, landmarks, landmarks, None)
+    choice = Choice(landmarks, landmarks, K.status())
+    cross = choice.cross(K)
     R = cross.R / unit
     W = take(R, landmarks, 1)
     # Entries that were rounded to half precision are that far from semidefinite.
@@ -58,12 +59,12 @@ def _nystrom(K: Operator, key: Array | None, rank: int) -> CUR:
     definite = (own - energy(F, 0) >= -slack).all() & (
         abs(R - cross.Ct.conj() / unit) <= slack
     ).all()
-    finite = jnp.maximum(K.status(), finite_status(own, R))
+    finite = jnp.maximum(choice.status, finite_status(own, R))
     status = jnp.where(finite == Status.OK, status_unless(definite, Status.NOT_DEFINITE), finite)
     factors = Factors(adjoint(F), unit * jnp.eye(rank, dtype=F.dtype), F)
     if K.error_kind is ErrorKind.EXACT:
         missed = K.probes(key, 32).residuals(F.conj(), F * (unit / K.energies.unit)).sum()
-        rel_error = root(divide(missed, K.energies.rows.sum()))
+        rel_error = root(divide(missed, K.total))
     else:
         rel_error = probed_error(K, factors)
     fit = Fit(
@@ -73,4 +74,4 @@ def _nystrom(K: Operator, key: Array | None, rank: int) -> CUR:
         rank=(energy(F, 1) > 0).sum(dtype=jnp.int32),
         status=status,
     )
-    return assemble(K, Choice(landmarks, landmarks, status), cross, fit)
+    return assemble(K, choice, cross, fit)

@@ -33,7 +33,7 @@ def scout(A: Operator, key: Array | None, capacity: int) -> tuple[Array, Array]:
     """The errors of a quick choice, and the status."""
     A = A.with_products(capacity, key)
     choice = LU().choose_both(A, capacity, capacity, capacity, key)
-    both = fit_both(A, Cross.of(A, choice.rows, choice.cols, None))
+    both = fit_both(A, choice.cross(A))
     return _prefix_errors(A, both.core, *_missed(A, both, thorough=False)[:2]), A.status()
 
 
@@ -50,7 +50,7 @@ def at_capacity(
     A = selector.prepared(A, capacity, key)
     rank = min(selector.default_rank(capacity), capacity)
     choice = selector.choose_both(A.frozen(), capacity, capacity, rank, key)
-    cross = Cross.of(A, choice.rows, choice.cols, choice.column_fit)
+    cross = choice.cross(A)
     both, unit = fit_both(A, cross), A.energies.unit
     Qc, Qr = both.columns.vectors, both.rows.vectors
     col_order, to_left = _best_first((cross.Ct / unit) @ adjoint(Qc), both.core, reorder)
@@ -60,7 +60,7 @@ def at_capacity(
     # A pass over a file is spent on the error only if the tolerance cannot be judged without it.
     bounded = A.access is Access.FEW_PASSES and bool(rtol**2 > CANCELS * epsilon(core))
     if bounded:
-        total = A.energies.rows.sum()
+        total = A.total
         doubt: Array | float = 0.0
         missed = total * reported_error(A, both.factors, energy(both.core / unit))[0] ** 2
     else:
@@ -83,7 +83,7 @@ def at_capacity(
         rank=jnp.minimum(found, jnp.minimum(both.columns.rank, both.rows.rank)).astype(jnp.int32),
         status=jnp.maximum(A.status(), settings_status((rtol, selector))),
     )
-    d = assemble(A, Choice(rows, cols, choice.status, None, mask, mask), cross, fit)
+    d = assemble(A, Choice(rows, cols, choice.status, mask, mask), cross, fit)
     status = jnp.where(
         d.info.status == Status.OK, status_unless(meets.any(), Status.UNREACHED), d.info.status
     )
@@ -102,7 +102,7 @@ def _missed(A: Operator, both: TwoSidedFit, *, thorough: bool) -> Misfit:
     """By Pythagoras, or if that cancels by reading A once more."""
     if A.error_kind is not ErrorKind.EXACT:
         return misfit(A, both.factors, thorough=thorough)
-    total = A.energies.rows.sum()
+    total = A.total
     missed = total - energy(both.core / A.energies.unit)
 
     # The core changes in the loop's state, or XLA would hoist the pass out and always run it.

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcur.base import loops
+from jaxcur.base.mapping import may_be_sharded
 from jaxcur.base.numerics import full_precision
 from jaxcur.linalg.basics import WIDE, energy, even_blocks, rarely, squared, unit_of
 
@@ -61,15 +62,18 @@ def _column_energies(A: Array, scale: Array) -> Array:
     def at_once(A: Array) -> Array:
         return energy_in_place(A * scale, 0)
 
+    def of_few(rows: Array) -> Array:
+        return sum((squared(row * scale) for row in rows), jnp.zeros_like(A[0].real))
+
     def in_order(A: Array) -> Array:
         def add(i: Array, total: Array) -> Array:
             rows = lax.dynamic_slice_in_dim(A, 8 * i, 8, allow_negative_indices=False)
-            return total + sum(squared(row * scale) for row in rows)
+            return total + of_few(rows)
 
-        return loops.fori_loop(len(A) // 8, add, at_once(A[len(A) // 8 * 8 :]))
+        return loops.fori_loop(len(A) // 8, add, of_few(A[len(A) // 8 * 8 :]))
 
     # A CPU would walk down each column of a wide A. A loop over rows would gather a sharded one.
-    if A.shape[1] <= WIDE or len(A) < 128 or jax.device_count() > 1:
+    if A.shape[1] <= WIDE or len(A) < 16 or may_be_sharded():
         return at_once(A)
     return lax.platform_dependent(A, cpu=in_order, default=at_once)
 
@@ -86,10 +90,10 @@ def _energies_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Energi
 @jax.custom_jvp
 def residual_energy(A: Array, scale: Array, left: Array, right: Array) -> Array:
     """||scale A - left @ right||_F^2, a part of A at a time."""
-    if jax.device_count() == 1:
+    if not may_be_sharded():
         return _by_blocks(A, scale, left, right)
 
-    # A tracer need not reveal its sharding, and every eighth row leaves each shard where it is.
+    # Every eighth row leaves each shard where it is.
     def strided(first: int) -> Array:
         part, weights = (lax.slice_in_dim(X, first, None, 8) for X in (A, left))
         return energy_in_place(part * scale - weights @ right, 1).sum()

@@ -47,9 +47,9 @@ def orthonormalize(X: Array, ridge: Array | None = None, *, slack: float = TIGHT
 
 
 @compiled()
-def whiten(X: Array) -> Array:
-    """Roughly (X X^H + I)^(-1/2) X, up to a rotation, for an X whose squares are in range."""
-    return _orthonormalize(X, jnp.ones((), X.real.dtype), ROUGH).vectors
+def rough_basis(X: Array, ridge: Array | None = None) -> Basis:
+    """`orthonormalize`, for choosing indices from an X in A's unit, whose squares are in range."""
+    return _orthonormalize(X, ridge, ROUGH)
 
 
 def _noise(X: Array) -> float:

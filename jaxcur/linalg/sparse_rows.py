@@ -10,6 +10,8 @@ from jaxcur.base import loops
 from jaxcur.base.numerics import full_precision
 from jaxcur.linalg.basics import even_blocks, take
 
+_IN_CACHE = 2**18  # numbers in one dense part of S
+
 
 class SparseRows(NamedTuple):
     """S, given as the terms of S @ A = sum(weights[b, t, :, None] * A[sources[b, t]]).
@@ -46,6 +48,27 @@ class SparseRows(NamedTuple):
         sources, weights = (lax.dynamic_slice_in_dim(x, start // self.size, blocks) for x in self)
         within = jnp.clip(sources - start, 0, count - 1)
         return SparseRows(within, weights * (within == sources - start))
+
+
+def sum_columns(S: SparseRows, A: Array) -> Array:
+    """A @ S.T. Gathering columns is slow, so S is made dense, a part at a time if A is short."""
+
+    def product(S: SparseRows, A: Array) -> Array:
+        tall = jnp.zeros((A.shape[1], S.size), S.weights.dtype)
+        return A @ tall.at[S.sources, jnp.arange(S.size)].add(S.weights).astype(A.dtype)
+
+    m, n = A.shape
+    width = max(_IN_CACHE // S.size, S.size)
+    if n <= 2 * width or m > 2 * S.size:
+        return product(S, A)
+
+    def add(i: Array, total: Array) -> Array:
+        part = lax.dynamic_slice_in_dim(A, i * width, width, 1, allow_negative_indices=False)
+        return total + product(S.for_rows(i * width, width), part)
+
+    last = (n - 1) // width
+    rest = product(S.for_rows(last * width, n - last * width), A[:, last * width :])
+    return loops.fori_loop(last, add, rest)
 
 
 @jax.custom_jvp

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import ClassVar
 
 import jax
@@ -10,13 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxcur.base.mapping import may_be_sharded
 from jaxcur.base.numerics import jax_dtype, working_dtype
 from jaxcur.base.pytree import pytree, static
-from jaxcur.linalg.basics import take, transposed
+from jaxcur.linalg.basics import energy, even_blocks, take, transposed
 from jaxcur.linalg.norms import Energies, energies, residual_energy
-from jaxcur.linalg.sparse_rows import SparseRows, sum_rows
-from jaxcur.operators.operator import Access, Operator
+from jaxcur.linalg.sparse_rows import SparseRows, sum_columns, sum_rows
+from jaxcur.operators.operator import Access, Operator, State
 from jaxcur.operators.probes import Misfit
+
+_IN_CACHE = 2**20  # numbers that may be copied at once, however small A is
 
 
 @pytree
@@ -36,6 +40,12 @@ class Dense(Operator):
         stored = jax_dtype(array.dtype)
         array = array.astype(working_dtype(array.dtype))
         return cls(array, energies(array), stored)
+
+    @classmethod
+    def in_unit(cls, array: Array, unit: Array) -> Dense:
+        """Wrap a matrix that was made from another, and shares its unit."""
+        scaled = array * (1 / unit)
+        return cls(array, Energies(unit, energy(scaled, 1), energy(scaled, 0)))
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -58,16 +68,36 @@ class Dense(Operator):
     def energies(self) -> Energies:
         return self.measured.T if self.flipped else self.measured
 
+    @property
+    def total(self) -> Array:
+        return self.measured.rows.sum()  # from the pass that found the unit
+
     def rows(self, indices: Array) -> Array:
         return transposed(self.T.columns(indices)) if self.flipped else take(self.array, indices)
+
+    def for_rows(self, indices: Array, measure: Callable[[Operator], State]) -> State:
+        if may_be_sharded():
+            return super().for_rows(indices, measure)
+        m, n = self.shape
+        groups, size = even_blocks(len(indices), max(m // 16, _IN_CACHE // n, 1))
+        parts = lax.map(lambda some: measure(self._part(some)), jnp.resize(indices, (groups, size)))
+        return jax.tree.map(
+            lambda x: jnp.moveaxis(x, 0, -2).reshape(*x.shape[1:-1], -1)[..., : len(indices)], parts
+        )
+
+    def _part(self, rows: Array) -> Dense:
+        unit, norms, _ = self.measured
+        if self.flipped:
+            return Dense.in_unit(self.T.columns(rows), unit).T
+        part = Dense.in_unit(self.rows(rows), unit)
+        return Dense(part.array, part.measured._replace(rows=take(norms, rows)))
 
     def diagonal(self) -> Array:
         return jnp.diagonal(self.array)
 
     def misfit(self, left: Array, right: Array, *, thorough: bool) -> Misfit:
         left, right = (right.T, left.T) if self.flipped else (left, right)
-        unit, rows, _ = self.measured
-        return Misfit(residual_energy(self.array, 1 / unit, left, right), rows.sum())
+        return Misfit(residual_energy(self.array, 1 / self.measured.unit, left, right), self.total)
 
     def to_dense(self) -> Array:
         return self.array.T if self.flipped else self.array
@@ -86,7 +116,7 @@ class Dense(Operator):
     def premultiply(self, X: Array) -> Array:
         if not self.flipped:
             # Under vmap, an X shared by the batch would make XLA copy A. So let X depend on A.
-            X = jnp.where(jnp.isnan(self.array[:1, :1]), 0, X)
+            X = jnp.where(jnp.isnan(self.array[:1, :1]), 0, lax.optimization_barrier(X))
         return self._times(X)
 
     def _times(self, X: Array) -> Array:
@@ -101,8 +131,9 @@ class Dense(Operator):
             SA = sum_rows(S, self.array)
             return SA if then is None else then.astype(self.dtype) @ SA
 
-        # Gathering rows would move a sharded array between devices, and a tracer need not reveal
-        # its sharding. Both routes apply the same matrix, so the choice affects only speed.
-        if self.flipped or jax.device_count() > 1:
+        # All routes apply the same matrix, so the choice affects only speed.
+        if may_be_sharded() or (self.flipped and then is not None):
             return by_product()
+        if self.flipped:
+            return transposed(sum_columns(S, self.array))
         return lax.platform_dependent(tpu=by_product, default=by_gathering)

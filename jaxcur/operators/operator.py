@@ -15,7 +15,7 @@ from jax import Array, lax
 from jaxcur.base import loops
 from jaxcur.base.numerics import epsilon
 from jaxcur.base.status import ErrorKind, finite_status
-from jaxcur.linalg.basics import energy
+from jaxcur.linalg.basics import energy, take
 from jaxcur.linalg.norms import Energies
 from jaxcur.linalg.sparse_rows import SparseRows
 from jaxcur.operators.probes import Misfit, Probes, probed_misfit
@@ -97,9 +97,18 @@ class Operator(Source):
     def energies(self) -> Energies:
         """They are finite exactly when what was read of A is."""
 
+    @property
+    def total(self) -> Array:
+        """The squared Frobenius norm, in A's unit."""
+        return self.energies.rows.sum()
+
     def known_sketch(self, height: int) -> Array | None:
         """Combinations of the rows that are at hand, and as telling as `height` random ones."""
         return None
+
+    def for_rows(self, indices: Array, measure: Callable[[Operator], State]) -> State:
+        """`measure(A[indices])`, for a measure whose arrays have A's rows along their last axis."""
+        return jax.tree.map(lambda x: take(x, indices, x.ndim - 1), measure(self))
 
     @abc.abstractmethod
     def premultiply(self, X: Array) -> Array:
@@ -181,8 +190,7 @@ class Operator(Source):
 
     def status(self) -> Array:
         """`OK` if all of A is finite."""
-        unit, rows, _ = self.energies
-        return finite_status(jnp.sqrt(rows.sum()) * unit)
+        return finite_status(jnp.sqrt(self.total) * self.energies.unit)
 
     def frozen(self) -> Operator:
         """The same matrix, with no derivative."""

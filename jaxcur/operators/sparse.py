@@ -117,7 +117,7 @@ class _Sparse(Operator):
 
     def misfit(self, left: Array, right: Array, *, thorough: bool) -> Misfit:
         """By expanding the square, whose derivative is accurate even where its value cancels."""
-        unit, total = self.measured.unit, self.measured.rows.sum()
+        unit, total = self.measured.unit, self.total
         shared = jnp.vdot(right, self.coordinates(left.T) / unit).real
         missed = total - 2 * shared + jnp.vdot(adjoint(left) @ left, right @ adjoint(right)).real
         fixed, rough, *factors = lax.stop_gradient((self, missed, left, right))

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcur.base.mapping import may_be_sharded
 from jaxcur.base.numerics import epsilon
 from jaxcur.base.status import Status, finite_status, status_unless
 from jaxcur.linalg.basics import adjoint, energy, take, unit_of
@@ -83,7 +83,7 @@ def _in_memory(
     Their parts along the kept columns and the target stay exact.
     """
     height = 8 * count + 256
-    if (A.access is Access.ARRAY and jax.device_count() == 1) or A.shape[0] <= 2 * height:
+    if (A.access is Access.ARRAY and not may_be_sharded()) or A.shape[0] <= 2 * height:
         return A.to_dense() / A.energies.unit, target
     draw = subkey(key, 3)
     X = SparseSign().apply(A, height, draw) / A.energies.unit

@@ -13,16 +13,21 @@ from jaxcur.base.pytree import pytree, static
 from jaxcur.base.status import ErrorKind
 from jaxcur.cores.core import ColumnFit
 from jaxcur.linalg.basics import adjoint, rarely, take
-from jaxcur.linalg.orthonormal import ROUGH, orthonormalize
+from jaxcur.linalg.orthonormal import orthonormalize, rough_basis
 from jaxcur.linalg.pivoting import qr_pivots
 from jaxcur.operators.low_rank import LowRank
 from jaxcur.operators.operator import Access, Operator
 from jaxcur.select.selector import Choice, Selection, Selector
 from jaxcur.select.swaps import improve_by_swaps
-from jaxcur.sketch.mixing import shortened
+from jaxcur.sketch.mixing import mix_rows, shortened
 from jaxcur.sketch.projection import Projection
 from jaxcur.sketch.spectrum import Spectrum
-from jaxcur.sketch.subspace import row_basis
+
+
+def _rows_go_first(A: Operator) -> bool:
+    """The second side costs less, so it should be the long one. But an array's rows sketch best."""
+    m, n = A.shape
+    return n > 4 * m and (m <= 1024 or A.access is not Access.ARRAY)
 
 
 def _with_spare(count: int) -> int:
@@ -64,6 +69,13 @@ class ProjectedSelector(Selector):
     def pick(self, columns: Projection, count: int) -> Array:
         """The rule itself: `count` distinct columns."""
 
+    def pick_rows(
+        self, A: Operator, columns: Projection, fit: ColumnFit, spare: Array, count: int
+    ) -> Array:
+        """`count` rows to go with the columns in `fit`. By default, by the same rule."""
+        rows, _ = rows_facing(A, fit, spare)
+        return leading_first(rows, self.pick(rows, count))
+
     def choose_columns(self, A: Operator, count: int, rank: int, key: Array | None) -> Selection:
         columns, _ = self._sketched_columns(A, max(count, rank), key)
         cols = _pick(self, columns, count)
@@ -72,29 +84,33 @@ class ProjectedSelector(Selector):
             cols = loops.fori_loop(
                 self.swap_sweeps, lambda _, cols: improve_by_swaps(columns, target, cols), cols
             )
-        return Selection._unweighted(_leading_first(columns, cols), A)
+        return Selection._unweighted(leading_first(columns, cols), A)
 
     def choose_both(
         self, A: Operator, n_rows: int, n_cols: int, rank: int, key: Array | None
     ) -> Choice:
         if self.exact:
             return super().choose_both(A, n_rows, n_cols, rank, key)
+        # With no pass to spare, A is read by rows, and C C^+ A stands for it once C is chosen.
+        scarce = A.access is Access.FEW_PASSES
+        if _rows_go_first(A) and not scarce:
+            return self.choose_both(A.T, n_cols, n_rows, rank, key).T
         columns, right = self._sketched_columns(A, max(n_rows, n_cols, rank), key)
-        cols = _leading_first(columns, _pick(self, columns, n_cols))
+        cols = leading_first(columns, _pick(self, columns, n_cols))
         fit = ColumnFit.of(A, A.T.rows(cols))
         spare = right[n_cols : _with_spare(max(n_rows, n_cols))]
-        # With no pass to spare, C C^+ A stands for A.
-        scarce = A.access is Access.FEW_PASSES
-        seen = LowRank(fit.basis.vectors, fit.coordinates, A.energies, False) if scarce else A
-        rows = _pick_rows(self, seen, fit, spare, n_rows)
+        if scarce:
+            seen = LowRank(fit.basis.vectors, fit.coordinates, A.energies, False)
+            columns = Projection.bounded(fit.coordinates / A.energies.unit, columns.outside, n_cols)
+        rows = _pick_rows(self, seen if scarce else A, columns, fit, spare, n_rows)
         if not self.swap_sweeps:
-            return Choice(rows, cols, A.status(), fit)
+            return Choice(rows, cols, A.status(), known=(fit, None))
 
         left = A.T.coordinates(right) / A.energies.unit
 
         def improve_rows(A: Operator, rows: Array, cols: Array, spare: Array) -> Array:
-            candidates, target = _rows_facing(A, ColumnFit.of(A, A.T.rows(cols)), spare)
-            return _leading_first(candidates, improve_by_swaps(candidates, target, rows))
+            candidates, target = rows_facing(A, ColumnFit.of(A, A.T.rows(cols)), spare)
+            return leading_first(candidates, improve_by_swaps(candidates, target, rows))
 
         def sweep(indices: tuple[Array, Array]) -> tuple[Array, Array]:
             rows, cols = indices
@@ -126,23 +142,28 @@ def _pick(selector: ProjectedSelector, columns: Projection, count: int) -> Array
 
 @compiled("count")
 def _pick_rows(
-    selector: ProjectedSelector, A: Operator, fit: ColumnFit, spare: Array, count: int
+    selector: ProjectedSelector,
+    A: Operator,
+    columns: Projection,
+    fit: ColumnFit,
+    spare: Array,
+    count: int,
 ) -> Array:
-    candidates, _ = _rows_facing(A, fit, spare)
-    return _leading_first(candidates, _pick(selector, candidates, count))
+    return selector.pick_rows(A, columns, fit, spare, count)
 
 
 @compiled("size")
 def _projected(
     sketch: Operator, norms: Array | None, size: int, key: Array | None
 ) -> tuple[Projection, Array]:
-    right = row_basis(sketch, size, key, power_steps=0, slack=ROUGH)
-    left = orthonormalize(sketch.T.coordinates(right), slack=ROUGH).vectors
+    scale = 1 / sketch.energies.unit
+    right = rough_basis(mix_rows(sketch, size, key) * scale).vectors
+    left = rough_basis(sketch.T.coordinates(right) * scale).vectors
     return Projection.of(sketch, left, sketch.coordinates(left), norms), right
 
 
 @compiled()
-def _leading_first(columns: Projection, chosen: Array) -> Array:
+def leading_first(columns: Projection, chosen: Array) -> Array:
     """Reorder a nearly exact choice by pivoting, so that the core's bases lose no digits."""
     count = len(chosen)
     nearly_exact = columns.tail(count) < epsilon(columns.inside) * columns.by_direction.sum()
@@ -153,8 +174,17 @@ def _leading_first(columns: Projection, chosen: Array) -> Array:
     return rarely(nearly_exact, reorder, chosen)
 
 
-def _rows_facing(A: Operator, fit: ColumnFit, spare: Array) -> tuple[Projection, Array]:
-    """A's rows, and what the chosen columns explain, in a basis of the latter and of `spare`."""
+def rows_facing(
+    A: Operator, fit: ColumnFit, spare: Array, members: Array | None = None
+) -> tuple[Projection, Array]:
+    """A's rows, or some, and what the chosen columns explain, in a basis of that and of `spare`."""
     explained = fit.coordinates / A.energies.unit
-    basis = orthonormalize(jnp.concatenate([explained, spare]), slack=ROUGH).vectors
-    return Projection.of(A.T, basis, A.T.coordinates(basis)), basis.conj() @ explained.T
+    basis = rough_basis(jnp.concatenate([explained, spare])).vectors
+
+    def measured(A: Operator) -> tuple[Array, Array]:
+        inside = A.T.coordinates(basis) * (1 / A.energies.unit)
+        return inside, A.T.distances(basis, inside)
+
+    inside, outside = measured(A) if members is None else A.for_rows(members, measured)
+    rows = Projection.bounded(inside, outside, min(A.shape))
+    return rows, basis.conj() @ explained.T

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxcur.base.pytree import pytree, static
 from jaxcur.cores import Core, Optimal
-from jaxcur.cores.core import ColumnFit
+from jaxcur.cores.core import Cross, Known
 from jaxcur.linalg.lu import lu_pivots
 from jaxcur.operators.operator import Access, Operator
 from jaxcur.operators.tables import Labels
@@ -61,25 +61,31 @@ class Choice(NamedTuple):
 
     Attributes:
         status: whether what was read of A was finite.
-        column_fit: a pass over A that the optimal core need not repeat.
+        known: a pass over A that the optimal core need not repeat.
         row_mask, col_mask: false at padding. None means that there is none.
     """
 
     rows: Array
     cols: Array
     status: Array
-    column_fit: ColumnFit | None = None
     row_mask: Array | None = None
     col_mask: Array | None = None
+    known: Known = (None, None)
 
     @classmethod
     def of(cls, rows: Selection, cols: Selection) -> Choice:
         status = jnp.maximum(rows.status, cols.status)
-        return cls(rows.indices, cols.indices, status, None, rows.mask, cols.mask)
+        return cls(rows.indices, cols.indices, status, rows.mask, cols.mask)
 
     @property
     def T(self) -> Choice:
-        return Choice(self.cols, self.rows, self.status, None, self.col_mask, self.row_mask)
+        return Choice(
+            self.cols, self.rows, self.status, self.col_mask, self.row_mask, self.known[::-1]
+        )
+
+    def cross(self, A: Operator) -> Cross:
+        """Read the chosen rows and columns."""
+        return Cross(self.rows, self.cols, A.rows(self.rows), A.T.rows(self.cols), self.known)
 
 
 class Selector(abc.ABC):

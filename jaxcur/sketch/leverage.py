@@ -88,7 +88,7 @@ def _ridge_scores(A: Operator, rank: int, key: Array | None, exact: bool, ridge:
         basis = row_basis(A.T, min(2 * rank + 10, m, n), key, steps)
     projection = Projection.of(A, basis, A.to_dense() if exact and m <= n else A.coordinates(basis))
     # A ridge below the rounding error would count that error as rank.
-    unit, total = A.energies.unit, jnp.maximum(A.energies.rows.sum(), 1)
+    unit, total = A.energies.unit, jnp.maximum(A.total, 1)
     rounding = (32 * epsilon(ridge)) ** 2
     F, p = projection.ridge_projector(
         jnp.clip(in_square_units(ridge, unit), rounding * total, total / rounding**2)

@@ -4,8 +4,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcur.base.noise import random_uniform
-from jaxcur.linalg.basics import energy
-from jaxcur.linalg.norms import Energies
 from jaxcur.operators.dense import Dense
 from jaxcur.operators.operator import Access, Operator
 from jaxcur.sketch.sparse import sparse_rows
@@ -16,16 +14,11 @@ _NONZEROS = 3  # with 2, a few rows that hold all the energy are sometimes merge
 def shortened(A: Operator, height: int, key: Array | None) -> Operator:
     """A sparse sketch with `height` rows, in A's unit; or A itself, if it is not much taller."""
     if (known := A.known_sketch(height)) is not None:
-        return in_unit_of(A, known)
+        return Dense.in_unit(known, A.energies.unit)
     if A.shape[0] <= 2 * height:
-        return A if A.access is Access.ARRAY else in_unit_of(A, A.to_dense())
-    return in_unit_of(A, A.premultiply_sparse(sparse_rows(A, height, _NONZEROS, key)))
-
-
-def in_unit_of(A: Operator, Y: Array) -> Dense:
-    """A matrix made from A, as an operator that shares its unit."""
-    unit = A.energies.unit
-    return Dense(Y, Energies(unit, energy(Y / unit, 1), energy(Y / unit, 0)))
+        return A if A.access is Access.ARRAY else Dense.in_unit(A.to_dense(), A.energies.unit)
+    sketch = A.premultiply_sparse(sparse_rows(A, height, _NONZEROS, key))
+    return Dense.in_unit(sketch, A.energies.unit)
 
 
 def sparse_stage(m: int, size: int) -> int | None:

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxcur.base.numerics import epsilon
 from jaxcur.linalg.basics import divide, energy
-from jaxcur.linalg.orthonormal import whiten
+from jaxcur.linalg.orthonormal import rough_basis
 from jaxcur.operators.operator import Operator
 
 
@@ -39,12 +39,17 @@ class Projection(NamedTuple):
         if norms is not None:
             stretch = divide(norms, A.energies.columns)
             inside, outside = inside * jnp.sqrt(stretch), outside * stretch
+        return cls.bounded(inside, outside, min(A.shape))
+
+    @classmethod
+    def bounded(cls, inside: Array, outside: Array, rank: int) -> Projection:
+        """For a matrix of at most this rank, from distances that may have cancelled.
+
+        The basis ends in a direction drawn from what the others miss, so that direction's energy
+        bounds the rest, however small it is.
+        """
         by_direction = energy(inside, 1)
-        if len(inside) >= min(A.shape):
-            return cls(inside, jnp.zeros_like(outside), by_direction)
-        # Pythagoras cancels when little is outside. The basis ends in a direction drawn from what
-        # the others miss, so that direction's energy bounds the rest, however small it is.
-        most = 4 * min(A.shape) * by_direction[-1]
+        most = 4 * rank * by_direction[-1] * (len(inside) < rank)
         return cls(inside, outside * jnp.minimum(divide(most, outside.sum()), 1), by_direction)
 
     def rounding(self) -> Array:
@@ -63,5 +68,5 @@ class Projection(NamedTuple):
         Its diagonal holds the ridge leverage scores. This is Woodbury's identity.
         """
         weights = lax.rsqrt(self.outside + ridge)
-        whitened = whiten(self.inside * weights)
+        whitened = rough_basis(self.inside * weights, jnp.ones_like(ridge)).vectors
         return whitened * (weights * jnp.sqrt(ridge)), self.outside * weights**2
