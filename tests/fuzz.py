@@ -1,8 +1,8 @@
-"""Seeded cases over methods, cores, dtypes, shapes, spectra, scales and coherence.
+"""Seeded cases over drivers, methods, cores, dtypes, shapes, spectra, scales and coherence.
 
-    python tests/fuzz.py [PROGRAMS [FIRST]]     # 100 cases for each; 120 programs by default
+    python tests/fuzz.py [PROGRAMS [FIRST]]     # 100 cases for each; 240 programs by default
 
-Each result is judged in NumPy's float64. A program that takes two minutes counts as a hang.
+`fuzz_judges.py` judges each result. A program that takes two minutes counts as a hang.
 """
 
 import faulthandler
@@ -12,14 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
-from reference import PIVOTING, PRESETS, SELECTORS, as_function, double, gaussian
+from fuzz_judges import JUDGES, Program
+from reference import PRESETS, SELECTORS, as_function, gaussian
 
-import jaxcur
-from jaxcur import ErrorKind
 from jaxcur.operators import Blocks
 
 DTYPES = ["float32", "float32", "float64", "complex64", "bfloat16"]
 SIDES = [1, 2, 7, 31, 64, 97, 211, 400]
+LONG = 1301  # enough that rows are chosen from a sample
 SPECTRA = [
     lambda i, k: 1.0 + 0 * i,
     lambda i, k: 1 / (1 + i),
@@ -53,58 +53,37 @@ def matrix(rng, m, n, rank, dtype):
     return np.asarray(A * 10.0 ** rng.choice([0, 0, -25, 25, -8]), jnp.dtype(dtype))
 
 
-def faults(A, d, loss, method, core, eps):
-    """What is wrong with one result."""
-    approximation, unit = double(d.to_dense()), abs(double(A)).max() or 1
-    if not np.isfinite(approximation).all() or not np.isfinite(d.U).all():
-        yield "not finite"
-        return
-    error = np.linalg.norm((double(A) - approximation) / unit) / (
-        np.linalg.norm(double(A) / unit) or 1
-    )
-    reported, kind, rounding = float(d.info.rel_error), int(d.info.error_kind), 200 * eps
-    if method in PIVOTING and any(len(set(x.tolist())) < len(x) for x in (d.rows, d.cols)):
-        yield "an index repeats"
-    # A core that reads only part of A cannot be sure to beat zero on a flat spectrum.
-    if method in PRESETS and error > (1.05 if core in ("skeleton", "sketched") else 1 + rounding):
-        yield f"worse than zero: {error:.3g}"
-    if abs(loss - error**2) > 0.1 * error**2 and max(loss**0.5, error) > rounding:
-        yield f"loss {loss:.3g} for {error**2:.3g}"
-    trusted = {
-        ErrorKind.EXACT: abs(reported - error) <= 0.1 * error + rounding,
-        ErrorKind.UPPER_BOUND: error <= reported + rounding,
-        ErrorKind.ESTIMATE: error / 2 - rounding <= reported <= 2 * error + rounding,
-        ErrorKind.UNVERIFIED: True,
-    }
-    if not trusted[kind]:
-        yield f"{ErrorKind(kind).name} error {reported:.3g} for {error:.3g}"
+def draw_program(rng, seed):
+    """Half are `cur`'s, and half of all use a preset."""
+    judge = JUDGES[seed // 4 % (len(JUDGES) - 1) + 1 if seed % 4 > 1 else 0]
+    method = rng.choice(PRESETS if seed % 2 else SELECTORS).item()
+    core = [None, None, "skeleton", "sketched", "rank_k"][rng.integers(5)]
+    dtype, shape = rng.choice(DTYPES).item(), rng.choice(SIDES, 2, p=np.arange(1, 9) / 36).tolist()
+    if rng.integers(4) == 0:
+        shape = rng.permutation([LONG, min(shape)]).tolist()
+    rank = min(rng.choice([1, 2, 5, 12, 31, 64]).item(), *shape)
+    plain = method not in ("fast", "auto") or core == "sketched" or dtype == "bfloat16"
+    kind = KINDS[0 if plain else rng.integers(len(KINDS))]
+    return judge, Program(method, core, dtype, tuple(shape), rank, kind, seed // 2)
 
 
 def run_program(seed, cases):
     """The faults of one compiled program, on many matrices."""
     rng = np.random.default_rng(seed)
-    method = rng.choice(PRESETS if seed % 2 else SELECTORS).item()
-    core = [None, None, "skeleton", "sketched", "rank_k"][rng.integers(5)]
-    dtype, (m, n) = rng.choice(DTYPES).item(), rng.choice(SIDES, 2, p=np.arange(1, 9) / 36).tolist()
-    rank = min(rng.choice([1, 2, 5, 12, 31, 64]).item(), m, n)
-    plain = method not in ("fast", "auto") or core == "sketched" or dtype == "bfloat16"
-    kind = KINDS[0 if plain else rng.integers(len(KINDS))]
-    eps = np.finfo("f8" if dtype == "float64" else "f4").eps
+    judge, program = draw_program(rng, seed)
     before = jax.config.jax_enable_x64
-    jax.config.update("jax_enable_x64", dtype == "float64")
+    jax.config.update("jax_enable_x64", program.dtype == "float64")
     try:
         for case in range(cases):
-            A = matrix(rng, m, n, rank, dtype)
-            d = jaxcur.cur(kind(A), rank, jax.random.key(case), method=method, core=core)
-            loss = float(jaxcur.reconstruction_loss(kind(A), d))
-            for fault in faults(A, d, loss, method, core, eps):
-                given = type(kind(A)).__name__
-                yield f"{seed}.{case} {method} {core} {dtype} {given} {m}x{n} rank {rank}: {fault}"
+            A = matrix(rng, *program.shape, program.rank, program.dtype)
+            for fault in judge(program, A, jax.random.key(case)):
+                given = type(program.kind(A)).__name__
+                yield f"{seed}.{case} {judge.__name__} {given} {program[:5]}: {fault}"
     finally:
         jax.config.update("jax_enable_x64", before)
 
 
-def main(programs=120, first=0):
+def main(programs=240, first=0):
     count = 0
     for seed in range(first, first + programs):
         faulthandler.dump_traceback_later(120, exit=True)

@@ -63,7 +63,7 @@ class Skeleton(Core):
         if ridge is not None:
             basis = orthonormalize(Wt, in_square_units(ridge, unit))
         elif self.rtol is None and len(R) > len(Wt):
-            basis = orthonormalize(Wt, _fitted_ridge(Wt, noise))
+            basis = orthonormalize(Wt, _fitted_ridge(Wt, cross.Ct / unit, R, noise))
 
         # W^+ = to_left @ to_right. Each half goes to its own side, as their product would cancel.
         to_left, to_right = basis.transform.T, basis.vectors.conj()
@@ -88,6 +88,11 @@ def _noise_share(R: Array, basis: Array, rank: Array) -> Array:
     return jnp.minimum(divide(misfit * len(R), total * (len(R) - rank)), 1)
 
 
-def _fitted_ridge(Wt: Array, noise: Array) -> Array:
-    """Empirical Bayes for R = W X + E: the variance of E's entries over that of X's."""
-    return energy(Wt) / Wt.shape[1] * noise / (1 - 0.75 * noise)
+def _fitted_ridge(Wt: Array, Ct: Array, R: Array, noise: Array) -> Array:
+    """Empirical Bayes for R = W X + E: the variance of E's entries over that of X's.
+
+    That is too uncertain when nearly all is noise. A flat spectrum needs a ridge of its own level,
+    or the result is worse than zero.
+    """
+    level = jnp.maximum(energy(Ct) / len(Ct), energy(R) / len(R))
+    return jnp.maximum(energy(Wt) / len(R) * noise / (1 - 0.75 * noise), level * noise**4)

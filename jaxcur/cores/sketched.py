@@ -16,6 +16,7 @@ from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.linalg.svd import leading_projectors
 from jaxcur.operators.dense import Dense
 from jaxcur.operators.operator import Access, Operator
+from jaxcur.operators.probes import shrinkage
 from jaxcur.sketch.embeddings import Embedding, SparseSign
 
 _PROBES = 32
@@ -60,7 +61,7 @@ class Sketched(Core):
         unit = A.energies.unit
         seen = self._sketch(A, _PROBES, for_probes) / unit
         predicted = self._sketch(left, _PROBES, for_probes) @ (core / unit) @ rows.vectors
-        shrink = jnp.clip(divide(jnp.vdot(predicted, seen).real, energy(predicted)), 0, 1)
+        shrink = shrinkage(predicted, seen)
         return Fit(
             Factors(left.array, shrink * core, rows.vectors),
             rel_error=root(divide(energy(seen - shrink * predicted), A.total)),

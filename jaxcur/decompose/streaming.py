@@ -36,6 +36,7 @@ from jaxcur.linalg.norms import energies
 from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.linalg.regression import forward_selection
 from jaxcur.operators.dense import Dense
+from jaxcur.operators.probes import shrinkage
 
 _PROBES = 32  # columns of the sketch that only measure the error
 
@@ -219,7 +220,7 @@ class Stream:
         # The fit is noisy on a flat spectrum, and the probes tell how far to trust it.
         at_rows = take(probes, rows)
         predicted = fit.coordinates.T @ (fit.basis.transform @ at_rows)
-        shrink = jnp.clip(divide(jnp.vdot(predicted, probes).real, energy(predicted)), 0, 1)
+        shrink = shrinkage(predicted.T, probes.T)
         left = coefficients(fit._replace(coordinates=shrink * fit.coordinates), rows, mask).T
 
         def info(left: Array, status: Array) -> Info:

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcur.base import loops
+from jaxcur.base.noise import random_uniform
 from jaxcur.base.numerics import epsilon
 from jaxcur.linalg.basics import (
     adjoint,
@@ -22,6 +23,7 @@ from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.linalg.pivoting import pivot
 
 _PANEL = 96
+_TRACERS = 4
 
 
 def _overlaps_above(X: Array, Y: Array) -> Array:
@@ -33,17 +35,26 @@ def forward_selection(
     X: Array, Y: Array, count: int, costs: Array | None = None, outside: Array | None = None
 ) -> Array:
     """Add, one by one, the column of X that explains most of Y for its cost."""
-    t, lengths = Y.shape[1], energy(X, 0)
+    t, lengths = _TRACERS + Y.shape[1], energy(X, 0)
     rounding = (16 * epsilon(lengths)) ** 2 * lengths
     prices = 1 if costs is None else divide(costs, costs.max()) + 1e-9
+    # Rows of noise, the size of the overlaps' rounding, show how elimination magnifies that.
+    noise = jnp.sqrt(rounding * energy(Y / unit_of(Y)) / _TRACERS)
+    tracers = noise * random_uniform(None, 12, (_TRACERS, len(noise)), noise.dtype)
 
     def gain(residual: Array, outside: Array) -> Array:
         left = energy(residual[t:], 0) + outside
         # What rounding leaves of a spent column can seem to explain much, so doubtful ones wait.
         trust = jnp.where(left > 64**2 * rounding, 1, epsilon(left) * (left > rounding))
-        return divide(energy(residual[:t], 0) * trust, left + rounding) / prices
+        # Overlaps count for the least that they can be, or ties would go to the shortest residual.
+        # Once rounding hides them all, the longest goes first.
+        blur = jnp.sqrt(energy(residual[:_TRACERS], 0)) + noise
+        explained = jnp.maximum(jnp.sqrt(energy(residual[_TRACERS:t], 0)) - blur, 0) ** 2
+        tie_break = epsilon(left) ** 2 * divide(left, lengths.max())
+        return (divide(explained, left + rounding) + tie_break) * trust / prices
 
-    return pivot(_overlaps_above(X, Y), count, gain, outside=outside, projected_rows=slice(t, None))
+    stacked = jnp.concatenate([tracers.astype(X.dtype), _overlaps_above(X, Y)])
+    return pivot(stacked, count, gain, outside=outside, projected_rows=slice(t, None))
 
 
 def removal_order(X: Array, Y: Array) -> Array:

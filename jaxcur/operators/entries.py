@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -122,6 +123,13 @@ class _Sampled(Operator):
         weight = (m / count) ** 0.5
         return Probes(mixer * weight, self.rows(drawn) * (weight / self.estimated.unit))
 
+    def misfit(self, left: Array, right: Array, *, thorough: bool) -> Misfit:
+        """In a new unit, as the first probes may have missed all that the approximation holds."""
+        step = unit_of(jnp.maximum(abs(right).max(), self.total > 0))
+        norms = self.estimated._replace(unit=self.estimated.unit * step)
+        rescaled = dataclasses.replace(self, estimated=norms)
+        return Operator.misfit(rescaled, left, right / step, thorough=thorough)
+
     def with_products(self, rank: int, key: Array | None) -> Operator:
         fixed, size = self.frozen(), min(rank + rank // 4 + 8, *self.shape)
         rows, cols = adaptive_cross(fixed.rows, fixed.T.rows, self.shape, self.dtype, size, key)
@@ -153,7 +161,7 @@ class _Crossed(LowRank):
         return self._truth.rows(indices)
 
     def misfit(self, left: Array, right: Array, *, thorough: bool) -> Misfit:
-        return self._truth.misfit(left, right, thorough=thorough)
+        return Operator.misfit(self._truth, left, right, thorough=thorough)
 
     def status(self) -> Array:
         return jnp.maximum(super().status(), self.sampled.status())

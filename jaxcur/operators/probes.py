@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxcur.base.noise import random_uniform
 from jaxcur.base.numerics import epsilon
-from jaxcur.linalg.basics import adjoint, energy, even_blocks, put, root
+from jaxcur.linalg.basics import adjoint, divide, energy, even_blocks, put, root
 
 if TYPE_CHECKING:
     from jaxcur.operators.operator import Operator
@@ -40,6 +40,17 @@ class Probes(NamedTuple):
         by_norms, total = A.distances(basis, coordinates), A.energies.columns
         resolved = by_norms > 1e3 * epsilon(total) * total
         return jnp.where(resolved, by_norms, self.residuals(basis, coordinates))
+
+
+def shrinkage(predicted: Array, seen: Array) -> Array:
+    """The factor in [0, 1] that best fits a noisy approximation to probes, one in each row.
+
+    What the probes leave in doubt is taken off, so that the result is no worse than zero.
+    """
+    size, agreement = energy(predicted), (predicted.conj() * seen).real.sum(1)
+    best = divide(agreement.sum(), size)
+    scatter = divide(agreement - best * energy(predicted, 1), size)
+    return jnp.clip(best - divide(4 * energy(scatter), abs(best)), 0, 1)
 
 
 class Misfit(NamedTuple):
