@@ -2,21 +2,24 @@
 
     python tests/fuzz.py [PROGRAMS [FIRST]]     # 100 cases for each; 240 programs by default
 
-`fuzz_judges.py` judges each result. A program that takes two minutes counts as a hang.
+Each result is judged in NumPy's float64. A program that takes two minutes counts as a hang.
 """
 
 import faulthandler
 import sys
 
+import fuzz_companions
+import fuzz_judges
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
-from fuzz_judges import JUDGES, Program
+from fuzz_judges import Program
 from reference import PRESETS, SELECTORS, as_function, gaussian
 
 from jaxcur.operators import Blocks
 
+JUDGES = fuzz_judges.JUDGES + fuzz_companions.JUDGES
 DTYPES = ["float32", "float32", "float64", "complex64", "bfloat16"]
 SIDES = [1, 2, 7, 31, 64, 97, 211, 400]
 LONG = 1301  # enough that rows are chosen from a sample
@@ -50,7 +53,9 @@ def matrix(rng, m, n, rank, dtype):
                 A = A.take(rng.integers(side // 3 + 1, size=side) % side, axis)
     if rng.integers(8) == 0:
         A = A * (rng.random((m, n)) < 0.05)
-    return np.asarray(A * 10.0 ** rng.choice([0, 0, -25, 25, -8]), jnp.dtype(dtype))
+    return np.asarray(
+        A / (abs(A).max() or 1) * 10.0 ** rng.choice([0, 0, -30, 30, -8]), jnp.dtype(dtype)
+    )
 
 
 def draw_program(rng, seed):

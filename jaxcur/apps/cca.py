@@ -62,7 +62,9 @@ def _cca(A: Operator, B: Array, key: Array | None, size: int, center: bool) -> C
         columns = sketched(X) - ones * X.mean(0) if center else sketched(X)
         units = jax.vmap(unit_of)(columns.T)
         Q, W, rank = orthonormalize(jnp.concatenate([center * ones.T, (columns / units).T]))
-        return Basis(Q[1:], W[1:, 1:] / units, rank)
+        W = W[1:, 1:] / units
+        fits = (abs(W) < jnp.finfo(W.dtype).max / len(W)).all(1, keepdims=True)
+        return Basis(Q[1:] * fits, jnp.where(fits, W, 0), rank)
 
     a, b = basis(A.to_dense()), basis(B.astype(jnp.result_type(B, A.dtype)))
     U, correlations, Vh = svd(a.vectors.conj() @ b.vectors.T)

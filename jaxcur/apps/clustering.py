@@ -9,7 +9,7 @@ from jaxcur.apps.common import Result, centred
 from jaxcur.base.checks import as_count, as_key, as_matrix
 from jaxcur.base.noise import random_uniform
 from jaxcur.base.pytree import pytree
-from jaxcur.base.status import Status, status_unless
+from jaxcur.base.status import Status, first_trouble, status_unless
 from jaxcur.linalg.basics import divide, energy, root, take
 from jaxcur.linalg.clustering import lloyd, spread_out
 from jaxcur.linalg.eigen import leading_eigenvectors
@@ -108,5 +108,5 @@ def _spectral_clustering(W: Operator, key: Array | None, clusters: int, most: in
     )
     status = jnp.where(valid, status_unless(settled, Status.UNSETTLED), Status.BAD_AFFINITY)
     found = kmeans(divide(vectors, root(energy(vectors, 0))).T, clusters, key)
-    status = jnp.where(W.status() == Status.OK, status, W.status())
+    status = first_trouble(W.status(), status)
     return Clusters(status, found.labels, found.centres, found.points, found.cost)._poisoned()

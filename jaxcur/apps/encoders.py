@@ -11,12 +11,14 @@ from jaxcur.base.numerics import full_precision
 from jaxcur.base.pytree import pytree
 from jaxcur.cores.core import ColumnFit
 from jaxcur.decompose.selection import select_columns
-from jaxcur.linalg.basics import adjoint, divide, energy, put
+from jaxcur.linalg.basics import divide, energy, put, root
 from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.linalg.svd import svd
 from jaxcur.operators import Access, Dense, Operator
 from jaxcur.operators.inputs import Matrix, on_inputs
 from jaxcur.select import Selector, as_selector
+
+_MOST_BLUR = 1e-5  # the share of a code's energy that may be rounding error
 
 
 @pytree
@@ -24,7 +26,7 @@ class Encoder(Result):
     """X ~ mean + (X - mean) @ encoder @ decoder.
 
     Attributes:
-        encoder: (features, rank), and sparse.
+        encoder: (features, rank), with sparse columns of unit length.
         decoder: (rank, features), the best one for that encoder.
         loss: the share of X's variance that is lost.
     """
@@ -116,13 +118,13 @@ def _sparse_encoder(
     def within_columns(X: Operator, rank: int) -> tuple[Array, Array]:
         """Rows of the encoder, transposed."""
         chosen = select_columns(X, count, key, rank=rank, method=selector)
-        fit = ColumnFit.of(X, X.T.rows(chosen.indices))
+        fit, _ = ColumnFit.for_solving(X, X.T.rows(chosen.indices), _MOST_BLUR)
         weights = svd(fit.coordinates)[0][:, :rank].T @ fit.basis.transform
         zeros = jnp.zeros((rank, X.shape[1]), X.dtype)
         return zeros.at[:, chosen.indices].add(weights), chosen.status
 
     def add_component(t: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        Q = orthonormalize(X.T.premultiply(state[0])).vectors
+        Q = orthonormalize(X.T.premultiply(_at_unit_length(state[0]))).vectors
         row, status = within_columns(Dense.of(X.to_dense() - Q.T @ X.coordinates(Q)), 1)
         return put(state[0], t, row[0]), jnp.maximum(state[1], status)
 
@@ -132,23 +134,29 @@ def _sparse_encoder(
         rows, status = loops.fori_loop(rank, add_component, (empty, X.status()))
     else:
         rows, status = within_columns(X, rank)
-    codes = ColumnFit.of(X, X.T.premultiply(rows))
-    total, explained = X.total, codes.coordinates / X.energies.unit
-    loss = jnp.maximum(divide(total - energy(explained), total), 0)
+    rows = _at_unit_length(rows)
+    (_, transform, _), explained = ColumnFit.for_solving(X, X.T.premultiply(rows), _MOST_BLUR)[0]
+    loss = jnp.maximum(divide(X.total - energy(explained), X.total), 0)
     # Mixing the rows would fill in the iterative ones, so there the decoder takes the transform.
     if iterative:
-        encoder, decoder = rows.T, codes.basis.transform.T @ codes.coordinates
+        encoder, decoder = rows.T, transform.T @ explained
     else:
-        encoder, decoder = (codes.basis.transform @ rows).T, codes.coordinates
+        rows = transform @ rows
+        encoder, decoder = _at_unit_length(rows).T, root(energy(rows, 1))[:, None] * explained
     return Encoder(jnp.maximum(status, X.status()), encoder, decoder, mean, loss)._poisoned()
+
+
+def _at_unit_length(rows: Array) -> Array:
+    return divide(rows, root(energy(rows, 1))[:, None])
 
 
 @on_inputs("center", "single")
 def _regression(X: Operator, y: Array, fitted: Encoder, center: bool, single: bool) -> LinearModel:
     status = jnp.maximum(with_responses(X, y), fitted.status)
     responses, level = centred(Dense.of(y), center)
-    codes = centred(X, center)[0].T.premultiply(fitted.encoder.T).T
-    coef = fitted.encoder @ (adjoint(codes) @ responses.to_dense())
+    codes = centred(X, center)[0].T.premultiply(fitted.encoder.T)
+    fit = ColumnFit.of(responses, codes / X.energies.unit)
+    coef = fitted.encoder @ (fit.basis.transform.T @ (fit.coordinates / X.energies.unit))
     intercept = level - fitted.mean @ coef
     model = (coef[:, 0], intercept[0]) if single else (coef, intercept)
     return LinearModel(status, *model)._poisoned()

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxcur.apps.common import as_responses, with_responses
 from jaxcur.base.checks import as_count, as_key
 from jaxcur.base.numerics import epsilon, full_precision
-from jaxcur.base.status import Status, poison, raise_on_failure, status_unless
+from jaxcur.base.status import Status, first_trouble, poison, raise_on_failure, status_unless
 from jaxcur.linalg.basics import adjoint, divide, energy
 from jaxcur.linalg.orthonormal import ROUGH, orthonormalize
 from jaxcur.linalg.svd import svd
@@ -54,8 +54,7 @@ def _truncated_lstsq(
     right, settled = _settled_basis(A.frozen(), rank, key, most)
     U, s, Vh = svd_within(A, _as_function_of(A, right), rank)
     inverse = divide(1, jnp.where(s > 16 * epsilon(s) * s[0], s, 0))
-    status = with_responses(A, b)
-    status = jnp.where(status == Status.OK, status_unless(settled, Status.UNSETTLED), status)
+    status = first_trouble(with_responses(A, b), status_unless(settled, Status.UNSETTLED))
     return poison(adjoint(Vh) @ (inverse[:, None] * (adjoint(U) @ b)), status), status
 
 

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcur.base.checks import as_count, as_key
+from jaxcur.base.checks import as_count, drawing_key
 from jaxcur.base.numerics import epsilon
 from jaxcur.base.pytree import pytree, static
 from jaxcur.base.status import poison, raise_on_failure
@@ -61,9 +61,8 @@ def svm_projection(
         >>> projection.transform(X).shape, bool(projection.distortion(X) < 0.3)
         ((4, 400), True)
     """
-    if (checked := as_key(key)) is None:
-        raise TypeError("key is required, because the result is a random draw.")
-    return MarginProjection(checked, kind, as_count(features, "features"), as_count(size, "size"))
+    key = drawing_key(key)
+    return MarginProjection(key, kind, as_count(features, "features"), as_count(size, "size"))
 
 
 @on_inputs()

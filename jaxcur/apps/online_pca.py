@@ -14,7 +14,14 @@ from jaxcur.base import loops
 from jaxcur.base.checks import as_count, check_fits, check_non_negative
 from jaxcur.base.numerics import full_precision, jax_dtype, working_dtype
 from jaxcur.base.pytree import pytree
-from jaxcur.base.status import Status, finite_status, poison, raise_on_failure, status_unless
+from jaxcur.base.status import (
+    Status,
+    finite_status,
+    first_trouble,
+    poison,
+    raise_on_failure,
+    status_unless,
+)
 from jaxcur.linalg.basics import adjoint, divide, energy, put, root
 from jaxcur.linalg.svd import svd
 
@@ -110,7 +117,7 @@ class OnlinePCA:
         )
         fits = (state.used <= len(self.basis)) & ((self.step > 0) | ~x.any())
         fits &= jnp.isfinite(state.ceiling)
-        status = jnp.where(finite == Status.OK, status_unless(fits, Status.OVER_NORM), finite)
+        status = first_trouble(finite, status_unless(fits, Status.OVER_NORM))
         r = state._residual(scaled)
         piled, ceiling = state.piled + jnp.outer(r.conj(), r), state.ceiling + energy(r)
         state = dataclasses.replace(state, piled=piled, ceiling=ceiling)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcur.apps.common import Result
-from jaxcur.base.checks import as_choice, as_count, as_key
+from jaxcur.base.checks import as_choice, as_count, as_key, drawing_key
 from jaxcur.base.pytree import pytree
 from jaxcur.decompose.selection import select_columns
 from jaxcur.linalg.basics import adjoint
@@ -45,8 +45,8 @@ def reduce_for_kmeans(
         (50, 3)
     """
     X, method = as_input(X, "X"), as_choice(method, "method", ("svd", "sign", *_SELECTORS))
-    if key is None and method in ("sign", "leverage"):
-        raise TypeError(f"key is required, because method={method!r} makes a random draw.")
+    if method in ("sign", "leverage"):
+        key = drawing_key(key, f"method={method!r} makes a random draw")
     clusters = min(as_count(clusters, "clusters", X.shape[-2]), X.shape[-1])
     size = as_count(size, "size", min(X.shape[-2:]) if method == "svd" else X.shape[-1])
     return _reduce(X, key=as_key(key), clusters=clusters, size=size, method=method).check()

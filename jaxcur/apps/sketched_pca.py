@@ -11,7 +11,16 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxcur.apps.common import Result
-from jaxcur.base.checks import as_count, as_indices, as_key, as_matrix, as_shape, check_fits
+from jaxcur.base.checks import (
+    as_count,
+    as_indices,
+    as_key,
+    as_matrix,
+    as_shape,
+    check_alike,
+    check_fits,
+    or_fixed,
+)
 from jaxcur.base.noise import bits_at
 from jaxcur.base.numerics import full_precision, jax_dtype, working_dtype
 from jaxcur.base.pytree import pytree, static
@@ -70,9 +79,7 @@ class PCASketch:
         rank = as_count(rank, "rank", min(m, n))
         size = 64 * rank + 128 if size is None else as_count(size, "size", least=rank + 1)
         sketch = jnp.zeros((min(size, m), n), working_dtype(jax_dtype(dtype)))
-        return cls(
-            sketch, sketch[0], jnp.int32(0), jax.random.key(0) if key is None else key, m, rank
-        )
+        return cls(sketch, sketch[0], jnp.int32(0), or_fixed(key), m, rank)
 
     def update(self, block: ArrayLike, start: ArrayLike) -> PCASketch:
         """Add `block`, which may be sharded, to the rows from `start` on."""
@@ -93,11 +100,7 @@ class PCASketch:
 
     def merge(self, other: PCASketch) -> PCASketch:
         """The sketch of the sum. `init` must have made both from the same arguments."""
-        if (
-            jax.eval_shape(lambda: self).sketch != jax.eval_shape(lambda: other).sketch
-            or self.height != other.height
-        ):
-            raise ValueError("other must have the same shape, size and dtype.")
+        check_alike(self, other)
         status = status_unless(self.key == other.key, Status.BAD_MERGE)
         merged, _ = self._plus(other.sketch, other.sums, status)
         return _checked(dataclasses.replace(merged, refused=merged.refused + other.refused), status)

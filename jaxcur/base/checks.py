@@ -61,6 +61,16 @@ def check_fits(block: Array, most_rows: int, row: Array, name: str = "block") ->
         raise TypeError(f"{name} has dtype {block.dtype}: pass that dtype to init.")
 
 
+def check_alike(state: Any, other: Any) -> None:
+    """Refuse to merge two streams unless `init` gave them the same sizes."""
+
+    def layout(tree: Any) -> Any:
+        return jax.tree.structure(tree), [(x.shape, x.dtype) for x in jax.tree.leaves(tree)]
+
+    if layout(state) != layout(other):
+        raise ValueError("other must have the same shape, rank, options and dtype.")
+
+
 def check_range(peak: float, dtype: np.dtype, name: str) -> None:
     """Refuse finite data that narrowing to `dtype` would flush to zero or overflow."""
     limits = jnp.finfo(dtype)
@@ -120,6 +130,18 @@ def as_key(key: Any) -> Array | None:
         if key.ndim == 0 if typed else key.ndim == 1 and key.dtype == np.uint32:
             return jnp.asarray(key) if typed else jax.random.wrap_key_data(jnp.asarray(key))
     raise TypeError(f"key must be one JAX PRNG key, such as jax.random.key(0), got {key!r}.")
+
+
+def drawing_key(key: Any, reason: str = "the result is a random draw") -> Array:
+    """A key that must be given."""
+    if (checked := as_key(key)) is None:
+        raise TypeError(f"key is required, because {reason}.")
+    return checked
+
+
+def or_fixed(key: Array | None) -> Array:
+    """A checked key, or the fixed one."""
+    return jax.random.key(0) if key is None else key
 
 
 def as_strategy(value: Any, name: str, kind: type[T], table: Mapping[str, T]) -> T:

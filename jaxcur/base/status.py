@@ -81,6 +81,11 @@ def status_unless(fine: ArrayLike, trouble: Status) -> Array:
     return jnp.where(fine, np.int32(Status.OK), np.int32(trouble))
 
 
+def first_trouble(status: Array, then: Array) -> Array:
+    """`status` or, if that is `OK`, one that it could have caused."""
+    return jnp.where(status == Status.OK, then, status)
+
+
 def finite_status(*arrays: Array, trouble: Status = Status.NOT_FINITE) -> Array:
     """`OK` if these parts or sketches of A are finite."""
     # Zero times an entry is NaN just when that entry is not finite, and a sum is quick to take.

@@ -6,10 +6,12 @@ import abc
 from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from jaxcur.base.numerics import epsilon
 from jaxcur.base.status import ErrorKind
 from jaxcur.cores.factors import Factors
+from jaxcur.linalg.basics import energy, squared
 from jaxcur.linalg.orthonormal import Basis, orthonormalize
 from jaxcur.operators.operator import Access, Operator
 
@@ -24,6 +26,21 @@ class ColumnFit(NamedTuple):
     def of(cls, A: Operator, Ct: Array, ridge: Array | None = None) -> ColumnFit:
         basis = orthonormalize(Ct, ridge)
         return cls(basis, A.coordinates(basis.vectors))
+
+    @classmethod
+    def for_solving(cls, A: Operator, Ct: Array, most: float) -> tuple[ColumnFit, Array]:
+        """A fit whose transform is safe to apply, and each direction's squared rounding error.
+
+        It is in A's unit, or a tiny A's inverse would overflow. Nearly dependent columns have
+        coefficients that magnify rounding, so directions with more than `most` are left out.
+        """
+        unit = A.energies.unit
+        basis, coordinates = cls.of(A, Ct / unit)
+        blur = lax.stop_gradient(squared(basis.transform * epsilon(Ct)) @ energy(Ct / unit, 1))
+        sound = (blur < most)[:, None]
+        return cls(
+            basis._replace(transform=basis.transform * sound), coordinates / unit * sound
+        ), blur
 
 
 Known = tuple[ColumnFit | None, ColumnFit | None]

@@ -68,6 +68,9 @@ def explicit_core(
         right, to_rows, row_gain, row_unit = _pivoted_basis(R, factors.right)
         M = left.T @ (factors.core / column_unit) @ right
         damage = lax.stop_gradient(column_gain[:, None] * row_gain * (rounding / 8))
+        # U is as large as A is small, so a term can also be out of range.
+        sizes = jnp.sqrt(energy(to_columns, 1))[:, None] * abs(M) * jnp.sqrt(energy(to_rows, 1))
+        M = jnp.where(sizes > row_unit * (jnp.finfo(real).max / M.size), 0, M)
         return to_columns.T @ (M / (1 + damage**4)) @ to_rows / row_unit
 
     C, R = jnp.where(masks[0][..., None, :], C, 0), jnp.where(masks[1][..., None], R, 0)

@@ -91,8 +91,9 @@ def _noise_share(R: Array, basis: Array, rank: Array) -> Array:
 def _fitted_ridge(Wt: Array, Ct: Array, R: Array, noise: Array) -> Array:
     """Empirical Bayes for R = W X + E: the variance of E's entries over that of X's.
 
-    That is too uncertain when nearly all is noise. A flat spectrum needs a ridge of its own level,
-    or the result is worse than zero.
+    That is too uncertain when most is noise. There it tends to the level of a flat spectrum, with
+    less than half of which the result would be worse than zero.
     """
-    level = jnp.maximum(energy(Ct) / len(Ct), energy(R) / len(R))
-    return jnp.maximum(energy(Wt) / len(R) * noise / (1 - 0.75 * noise), level * noise**4)
+    ridge = energy(Wt) / len(R) * noise / (1 - 0.75 * noise)
+    level = 2 * jnp.minimum(energy(Ct) / len(Ct), energy(R) / len(R))
+    return ridge * jnp.maximum(divide(level, ridge), 1) ** jnp.maximum(2 * noise - 1, 0)

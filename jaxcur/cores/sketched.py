@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcur.base.checks import as_count
+from jaxcur.base.checks import as_count, or_fixed
 from jaxcur.base.pytree import pytree, static
 from jaxcur.base.status import ErrorKind
 from jaxcur.cores.core import Core, Cross, Fit
@@ -47,9 +47,7 @@ class Sketched(Core):
             raise TypeError(f"kind must be an embedding object, got {self.kind!r}.")
 
     def fit(self, A: Operator, cross: Cross, rank: int, key: Array | None) -> Fit:
-        for_columns, for_rows, for_probes = jax.random.split(
-            jax.random.key(0) if key is None else key, 3
-        )
+        for_columns, for_rows, for_probes = jax.random.split(or_fixed(key), 3)
         columns, rows = orthonormalize(cross.Ct), orthonormalize(cross.R)
         left, right = Dense.of(columns.vectors.T), Dense.of(rows.vectors.T)
         half_solved = self._regress(left, A, for_columns)

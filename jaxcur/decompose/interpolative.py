@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcur.base.checks import as_count
-from jaxcur.base.numerics import epsilon, full_precision
+from jaxcur.base.numerics import full_precision
 from jaxcur.base.pytree import converted, pytree, static
 from jaxcur.base.status import ErrorKind, poison, raise_on_failure, settings_status
 from jaxcur.cores.core import ColumnFit
@@ -20,7 +20,7 @@ from jaxcur.cores.error import reported_error
 from jaxcur.cores.factors import Factors
 from jaxcur.decompose.as_given import as_given, as_nse
 from jaxcur.decompose.result import Info
-from jaxcur.linalg.basics import divide, energy, root, squared, take
+from jaxcur.linalg.basics import divide, energy, root, take
 from jaxcur.linalg.pivoting import qr_pivots
 from jaxcur.operators.dense import Dense
 from jaxcur.operators.formats import densified, for_jax
@@ -133,14 +133,10 @@ def _interpolative(
         chosen.indices,
         jnp.maximum(jnp.maximum(chosen.status, A.status()), settings_status(selector)),
     )
-    Ct = A.T.rows(cols)
-    fit = ColumnFit.of(A, Ct)
-    # Nearly dependent columns, as sampling can draw, have coefficients that magnify rounding.
-    unit, W = A.energies.unit, jax.lax.stop_gradient(fit.basis.transform)
-    magnified = epsilon(W) ** 2 * squared(W * unit) @ energy(Ct / unit, 1)
-    fit = fit._replace(coordinates=fit.coordinates * (magnified < 0.04)[:, None])
-    explained = energy(fit.coordinates / unit, 1)
-    projection = Factors(fit.basis.vectors.T, jnp.eye(rank, dtype=A.dtype), fit.coordinates)
+    Ct, unit = A.T.rows(cols), A.energies.unit
+    fit, magnified = ColumnFit.for_solving(A, Ct, 0.04)
+    explained = energy(fit.coordinates, 1)
+    projection = Factors(fit.basis.vectors.T, unit * jnp.eye(rank, dtype=A.dtype), fit.coordinates)
     error, kind = reported_error(A, projection, explained.sum())
     right = coefficients(fit, cols, chosen.mask)
     blur = jax.lax.stop_gradient(4 * root(divide(magnified @ explained, A.total)))
@@ -153,7 +149,8 @@ def _interpolative(
     if axis == 0:
         return Interpolative(right.T, exact, None, cols, None, info)
     rows = qr_pivots(jax.lax.stop_gradient(Ct), rank)
-    left = coefficients(ColumnFit.of(Dense.of(Ct), take(Ct, rows, 1).T), rows, jnp.ones(rank, bool))
+    columns = Dense.of(Ct / unit)
+    left = coefficients(ColumnFit.of(columns, columns.T.rows(rows)), rows, jnp.ones(rank, bool))
     return Interpolative(left.T, take(exact, rows, 1).T, right, rows, cols, info)
 
 

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcur.base.checks import as_count, as_key
-from jaxcur.base.status import ErrorKind, Status, finite_status, status_unless
+from jaxcur.base.status import ErrorKind, Status, finite_status, first_trouble, status_unless
 from jaxcur.cores.core import Fit
 from jaxcur.cores.error import probed_error
 from jaxcur.cores.factors import Factors
@@ -60,7 +60,7 @@ def _nystrom(K: Operator, key: Array | None, rank: int) -> CUR:
         abs(R - cross.Ct.conj() / unit) <= slack
     ).all()
     finite = jnp.maximum(choice.status, finite_status(own, R))
-    status = jnp.where(finite == Status.OK, status_unless(definite, Status.NOT_DEFINITE), finite)
+    status = first_trouble(finite, status_unless(definite, Status.NOT_DEFINITE))
     factors = Factors(adjoint(F), unit * jnp.eye(rank, dtype=F.dtype), F)
     if K.error_kind is ErrorKind.EXACT:
         missed = K.probes(key, 32).residuals(F.conj(), F * (unit / K.energies.unit)).sum()

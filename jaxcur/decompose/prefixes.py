@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcur.base.numerics import CANCELS, epsilon
-from jaxcur.base.status import ErrorKind, Status, settings_status, status_unless
+from jaxcur.base.status import ErrorKind, Status, first_trouble, settings_status, status_unless
 from jaxcur.cores.core import Cross, Fit
 from jaxcur.cores.error import misfit, reported_error
 from jaxcur.cores.factors import Factors
@@ -84,9 +84,7 @@ def at_capacity(
         status=jnp.maximum(A.status(), settings_status((rtol, selector))),
     )
     d = assemble(A, Choice(rows, cols, choice.status, mask, mask), cross, fit)
-    status = jnp.where(
-        d.info.status == Status.OK, status_unless(meets.any(), Status.UNREACHED), d.info.status
-    )
+    status = first_trouble(d.info.status, status_unless(meets.any(), Status.UNREACHED))
     return dataclasses.replace(d, info=dataclasses.replace(d.info, status=status, errors=errors))
 
 

@@ -14,7 +14,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxcur.base.checks import as_count, as_indices, as_key, as_matrix, as_shape, check_fits
+from jaxcur.base.checks import (
+    as_count,
+    as_indices,
+    as_key,
+    as_matrix,
+    as_shape,
+    check_alike,
+    check_fits,
+    or_fixed,
+)
 from jaxcur.base.noise import random_uniform
 from jaxcur.base.numerics import full_precision, jax_dtype, working_dtype
 from jaxcur.base.pytree import pytree, static
@@ -102,7 +111,7 @@ class Stream:
             seen=jnp.zeros(m, bool),
             position=jnp.int32(0),
             refused=jnp.int32(0),
-            key=jax.random.key(0) if key is None else key,
+            key=or_fixed(key),
             rank=rank,
         )
 
@@ -122,10 +131,7 @@ class Stream:
 
     def merge(self, other: Stream) -> Stream:
         """The rows of two streams, which `init` made from the same arguments."""
-        if jax.eval_shape(lambda: jax.tree.leaves(self)) != jax.eval_shape(
-            lambda: jax.tree.leaves(other)
-        ):
-            raise ValueError("other must have the same shape, rank, cols and dtype.")
+        check_alike(self, other)
         stream, status = self._merge(other)
         raise_on_failure(status)
         return stream

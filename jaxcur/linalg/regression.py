@@ -100,7 +100,9 @@ def backward_elimination(P: Array, W: Array) -> tuple[Array, Array]:
 
         def remove(panel: _Panel, t: Array) -> tuple[_Panel, list[Array]]:
             U, V, pivots, lengths, present = panel
-            j = argmax(jnp.where(present, -jnp.nan_to_num(abs(lengths / pivots)), -jnp.inf))
+            # A column that rounding made dependent has no pivot, and goes first.
+            cost = jnp.fmin(abs(divide(lengths, pivots)), jnp.finfo(P.dtype).max / 2)
+            j = argmax(jnp.where(present, -cost, -jnp.inf))
             along = take(U, j, 1)
             u, v = take(P, j) - along @ U, take(W, j) - along @ V
             scale = jnp.where(take(present, j) & (take(u, j) > 0), lax.rsqrt(take(u, j)), 0)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcur.base.checks import as_count, as_key
+from jaxcur.base.checks import as_count, drawing_key
 from jaxcur.base.numerics import full_precision, working_dtype
 from jaxcur.base.pytree import pytree
 from jaxcur.linalg.basics import energy, unit_of
@@ -40,8 +40,7 @@ class CURLoRA:
         """U starts at zero. C and R are drawn by inverse squared norm, to keep updates small."""
         W = as_weight(weight, "weight")
         rank = as_count(rank, "rank", min(W.shape))
-        if (checked := as_key(key)) is None:
-            raise TypeError("key is required, because the result is a random draw.")
+        key = drawing_key(key)
         wide = W.astype(working_dtype(W.dtype))
 
         def draw(key: Array, axis: int) -> Array:
@@ -50,7 +49,7 @@ class CURLoRA:
             luck = jax.random.gumbel(key, norms.shape, norms.dtype) - jnp.log(norms)
             return jax.lax.top_k(jnp.where(norms > 0, luck, -jnp.inf), rank)[1]
 
-        cols, rows = map(draw, jax.random.split(checked), (0, 1))
+        cols, rows = map(draw, jax.random.split(key), (0, 1))
         return cls(W, CURMatrix(W[:, cols], jnp.zeros((rank, rank), W.dtype), W[rows]))
 
     @property

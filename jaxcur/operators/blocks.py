@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import functools
 from typing import Any, ClassVar
 
@@ -19,7 +18,7 @@ from jaxcur.linalg.basics import energy
 from jaxcur.linalg.norms import Energies
 from jaxcur.linalg.sparse_rows import SparseRows
 from jaxcur.operators.dense import Dense
-from jaxcur.operators.operator import Access, Operator, Source
+from jaxcur.operators.operator import Access, Flippable, Source
 from jaxcur.operators.probes import Misfit
 from jaxcur.operators.reader import Reader
 
@@ -62,7 +61,7 @@ class Blocks(Source):
 
 
 @pytree
-class _Passes(Operator):
+class _Passes(Flippable):
     """Each product is one pass, in which a block is a `Dense` matrix."""
 
     reader: Reader = static()
@@ -71,9 +70,8 @@ class _Passes(Operator):
     access: ClassVar[Access] = Access.FEW_PASSES
 
     @property
-    def shape(self) -> tuple[int, int]:
-        m, n = self.reader.array.shape
-        return (n, m) if self.flipped else (m, n)
+    def stored_shape(self) -> tuple[int, ...]:
+        return self.reader.array.shape
 
     @property
     def dtype(self) -> np.dtype:
@@ -84,12 +82,8 @@ class _Passes(Operator):
         return self.reader.dtype
 
     @property
-    def T(self) -> _Passes:
-        return dataclasses.replace(self, flipped=not self.flipped)
-
-    @property
-    def energies(self) -> Energies:
-        return self.reader.energies().T if self.flipped else self.reader.energies()
+    def measured(self) -> Energies:
+        return self.reader.energies()
 
     def rows(self, indices: Array) -> Array:
         read = self.reader.columns if self.flipped else self.reader.rows
@@ -112,8 +106,8 @@ class _Passes(Operator):
 
     def misfit(self, left: Array, right: Array, *, thorough: bool) -> Misfit:
         left, right = (right.T, left.T) if self.flipped else (left, right)
-        unit, rows, _ = self.reader.energies()
-        return Misfit(self.reader.fold(_add_misfit, 0 * unit, (unit, left, right)), rows.sum())
+        unit = self.measured.unit
+        return Misfit(self.reader.fold(_add_misfit, 0 * unit, (unit, left, right)), self.total)
 
 
 _in_place = functools.partial(jax.jit, donate_argnums=0)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -17,14 +16,14 @@ from jaxcur.base.pytree import pytree, static
 from jaxcur.linalg.basics import energy, even_blocks, take, transposed
 from jaxcur.linalg.norms import Energies, energies, residual_energy
 from jaxcur.linalg.sparse_rows import SparseRows, sum_columns, sum_rows
-from jaxcur.operators.operator import Access, Operator, State
+from jaxcur.operators.operator import Access, Flippable, Operator, State
 from jaxcur.operators.probes import Misfit
 
 _IN_CACHE = 2**20  # numbers that may be copied at once, however small A is
 
 
 @pytree
-class Dense(Operator):
+class Dense(Flippable):
     """Reads `array` in place: it is never scaled, transposed or gathered from its shards."""
 
     array: Array
@@ -48,9 +47,8 @@ class Dense(Operator):
         return cls(array, Energies(unit, energy(scaled, 1), energy(scaled, 0)))
 
     @property
-    def shape(self) -> tuple[int, int]:
-        m, n = self.array.shape
-        return (n, m) if self.flipped else (m, n)
+    def stored_shape(self) -> tuple[int, ...]:
+        return self.array.shape
 
     @property
     def dtype(self) -> np.dtype:
@@ -59,18 +57,6 @@ class Dense(Operator):
     @property
     def given_dtype(self) -> np.dtype:
         return self.dtype if self.stored is None else self.stored
-
-    @property
-    def T(self) -> Dense:
-        return dataclasses.replace(self, flipped=not self.flipped)
-
-    @property
-    def energies(self) -> Energies:
-        return self.measured.T if self.flipped else self.measured
-
-    @property
-    def total(self) -> Array:
-        return self.measured.rows.sum()  # from the pass that found the unit
 
     def rows(self, indices: Array) -> Array:
         return transposed(self.T.columns(indices)) if self.flipped else take(self.array, indices)

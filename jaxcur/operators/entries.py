@@ -21,7 +21,7 @@ from jaxcur.linalg.cross import adaptive_cross
 from jaxcur.linalg.norms import Energies
 from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.operators.low_rank import LowRank
-from jaxcur.operators.operator import Access, Operator, Source
+from jaxcur.operators.operator import Access, Flippable, Operator, Source
 from jaxcur.operators.probes import Misfit, Probes
 
 _PROBES = 8
@@ -62,30 +62,21 @@ class Entries(Source):
 
 
 @pytree
-class _Sampled(Operator):
+class _Sampled(Flippable):
     source: Entries
-    estimated: Energies
+    measured: Energies
     flipped: bool = static(default=False)
 
     access: ClassVar[Access] = Access.ENTRIES
     error_kind: ClassVar[ErrorKind] = ErrorKind.UNVERIFIED
 
     @property
-    def shape(self) -> tuple[int, int]:
-        m, n = self.source.shape
-        return (n, m) if self.flipped else (m, n)
+    def stored_shape(self) -> tuple[int, ...]:
+        return self.source.shape
 
     @property
     def dtype(self) -> np.dtype:
         return working_dtype(self.source.dtype)
-
-    @property
-    def T(self) -> _Sampled:
-        return _Sampled(self.source, self.estimated.T, not self.flipped)
-
-    @property
-    def energies(self) -> Energies:
-        return self.estimated
 
     def _entry(self, i: Array, j: Array) -> Array:
         value = jnp.asarray(
@@ -119,15 +110,15 @@ class _Sampled(Operator):
     def probes(self, key: Array | None, count: int, draw: Array | int = 0) -> Probes:
         m = self.shape[0]
         drawn = (random_bits(key, 7 + 64 * draw, (count,)) % np.uint32(m)).astype(jnp.int32)
-        mixer = jax.nn.one_hot(drawn, m, dtype=self.estimated.unit.dtype)
+        mixer = jax.nn.one_hot(drawn, m, dtype=self.measured.unit.dtype)
         weight = (m / count) ** 0.5
-        return Probes(mixer * weight, self.rows(drawn) * (weight / self.estimated.unit))
+        return Probes(mixer * weight, self.rows(drawn) * (weight / self.measured.unit))
 
     def misfit(self, left: Array, right: Array, *, thorough: bool) -> Misfit:
         """In a new unit, as the first probes may have missed all that the approximation holds."""
         step = unit_of(jnp.maximum(abs(right).max(), self.total > 0))
-        norms = self.estimated._replace(unit=self.estimated.unit * step)
-        rescaled = dataclasses.replace(self, estimated=norms)
+        norms = self.measured._replace(unit=self.measured.unit * step)
+        rescaled = dataclasses.replace(self, measured=norms)
         return Operator.misfit(rescaled, left, right / step, thorough=thorough)
 
     def with_products(self, rank: int, key: Array | None) -> Operator:
@@ -154,7 +145,9 @@ class _Crossed(LowRank):
 
     @property
     def _truth(self) -> _Sampled:
-        truth = _Sampled(self.sampled.source, self.norms, self.sampled.flipped)
+        truth = dataclasses.replace(
+            self.sampled, measured=self.measured.T if self.sampled.flipped else self.measured
+        )
         return truth.T if self.flipped else truth
 
     def rows(self, indices: Array) -> Array:

@@ -15,7 +15,7 @@ from jaxcur.base.pytree import pytree, static
 from jaxcur.base.status import ErrorKind
 from jaxcur.linalg.basics import adjoint, energy, unit_of
 from jaxcur.linalg.norms import Energies
-from jaxcur.operators.operator import Access, Operator, Source
+from jaxcur.operators.operator import Access, Flippable, Operator, Source
 from jaxcur.operators.probes import Probes
 
 _PROBES = 16
@@ -82,7 +82,7 @@ class HostFunction(Function):
 
 
 @pytree
-class _Products(Operator):
+class _Products(Flippable):
     """Norms cannot be read, so they are estimated from probes on each side."""
 
     function: Function
@@ -98,24 +98,19 @@ class _Products(Operator):
         return Access.HOST_PRODUCTS if self.function.on_host else Access.PRODUCTS
 
     @property
-    def shape(self) -> tuple[int, int]:
-        m, n = self.function.shape
-        return (n, m) if self.flipped else (m, n)
+    def stored_shape(self) -> tuple[int, ...]:
+        return self.function.shape
 
     @property
     def dtype(self) -> np.dtype:
         return working_dtype(self.function.dtype)
 
     @property
-    def T(self) -> _Products:
-        return _Products(self.function, self.unit, self.of_columns, self.of_rows, not self.flipped)
-
-    @property
-    def energies(self) -> Energies:
+    def measured(self) -> Energies:
         return Energies(self.unit, energy(self.of_columns.mixed, 0), energy(self.of_rows.mixed, 0))
 
     def distances(self, basis: Array, inside: Array) -> Array:
-        return self.of_rows.residuals(basis, inside)
+        return (self.of_columns if self.flipped else self.of_rows).residuals(basis, inside)
 
     def premultiply(self, X: Array) -> Array:
         X = X.astype(self.dtype)

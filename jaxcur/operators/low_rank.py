@@ -2,44 +2,34 @@
 
 from __future__ import annotations
 
-import dataclasses
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import numpy as np
 from jax import Array
 
 from jaxcur.base.pytree import pytree, static
 from jaxcur.linalg.norms import Energies
-from jaxcur.operators.operator import Access, Operator
+from jaxcur.operators.operator import Access, Flippable
 
 
 @pytree
-class LowRank(Operator):
+class LowRank(Flippable):
     """basis.T @ inside, for orthonormal rows in `basis`, with the norms that it is given."""
 
     basis: Array
     inside: Array
-    norms: Energies
+    measured: Energies
     flipped: bool = static()
 
     access: ClassVar[Access] = Access.PRODUCTS
 
     @property
-    def shape(self) -> tuple[int, int]:
-        m, n = self.basis.shape[1], self.inside.shape[1]
-        return (n, m) if self.flipped else (m, n)
+    def stored_shape(self) -> tuple[int, ...]:
+        return self.basis.shape[1], self.inside.shape[1]
 
     @property
     def dtype(self) -> np.dtype:
         return self.inside.dtype
-
-    @property
-    def T(self) -> Self:
-        return dataclasses.replace(self, flipped=not self.flipped)
-
-    @property
-    def energies(self) -> Energies:
-        return self.norms.T if self.flipped else self.norms
 
     def premultiply(self, X: Array) -> Array:
         first, second = (self.inside, self.basis) if self.flipped else (self.basis, self.inside)

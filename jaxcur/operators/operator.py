@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
 import enum
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -195,3 +196,32 @@ class Operator(Source):
     def frozen(self) -> Operator:
         """The same matrix, with no derivative."""
         return lax.stop_gradient(self)
+
+
+class Flippable(Operator):
+    """An operator that is transposed by a flag. It describes the matrix as stored."""
+
+    flipped: bool
+    measured: Any  # its `Energies`
+
+    @property
+    @abc.abstractmethod
+    def stored_shape(self) -> tuple[int, ...]:
+        """The shape, before any transposing."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        m, n = self.stored_shape
+        return (n, m) if self.flipped else (m, n)
+
+    @property
+    def T(self) -> Self:
+        return dataclasses.replace(self, flipped=not self.flipped)  # type: ignore[type-var]
+
+    @property
+    def energies(self) -> Energies:
+        return self.measured.T if self.flipped else self.measured
+
+    @property
+    def total(self) -> Array:
+        return self.measured.rows.sum()  # an array's are known once its unit is

@@ -4,7 +4,7 @@ from typing import Any
 
 from jax import Array
 
-from jaxcur.base.checks import as_key, as_strategy
+from jaxcur.base.checks import as_key, as_strategy, drawing_key
 from jaxcur.select.barrier import BSS, OptimalCUR
 from jaxcur.select.clustered import Clustered
 from jaxcur.select.lu import LU
@@ -46,8 +46,8 @@ METHODS: dict[str, Selector] = {
 def as_selector(method: Any, key: Any) -> tuple[Selector, Array | None]:
     """A checked `method` and `key`."""
     selector = as_strategy(method, "method", Selector, METHODS)
-    if selector.is_random and key is None:
-        raise TypeError(f"key is required, because method={method!r} makes a random draw.")
+    if selector.is_random:
+        return selector, drawing_key(key, f"method={method!r} makes a random draw")
     return selector, as_key(key)
 
 

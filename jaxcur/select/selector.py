@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcur.base.checks import or_fixed
 from jaxcur.base.pytree import pytree, static
 from jaxcur.cores import Core, Optimal
 from jaxcur.cores.core import Cross, Known
@@ -153,4 +154,4 @@ class Selector(abc.ABC):
 
 def subkey(key: Array | None, purpose: int) -> Array:
     """An independent key. No key means the fixed one."""
-    return jax.random.fold_in(jax.random.key(0) if key is None else key, purpose)
+    return jax.random.fold_in(or_fixed(key), purpose)

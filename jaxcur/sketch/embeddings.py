@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcur.base.checks import as_count, as_key
+from jaxcur.base.checks import as_count, drawing_key
 from jaxcur.base.pytree import pytree, static
 from jaxcur.linalg.sparse_rows import SparseRows
 from jaxcur.operators.inputs import Matrix, as_input, on_inputs
@@ -64,11 +64,10 @@ def embed(A: Matrix, size: int, key: Array, *, kind: Embedding = SparseSign()) -
         >>> embed(jnp.ones((1000, 5)), 20, jax.random.key(0), kind=Gaussian()).shape
         (20, 5)
     """
-    if key is None:
-        raise TypeError("key is required, because the result is a random draw.")
+    key = drawing_key(key)
     if not isinstance(kind, Embedding):
         raise TypeError(f"kind must be an embedding object, such as Gaussian(), got {kind!r}.")
-    return _embed(as_input(A), key=as_key(key), kind=kind, size=as_count(size, "size"))
+    return _embed(as_input(A), key=key, kind=kind, size=as_count(size, "size"))
 
 
 @on_inputs("size")
