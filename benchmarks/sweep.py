@@ -1,6 +1,6 @@
 """Every driver on shapes that nothing was tuned to, in each dtype and interface. Prints Markdown.
 
-    python benchmarks/sweep.py [shapes] [functions]
+    python benchmarks/sweep.py [shapes] [functions] [others]
 
 Each cell is the warm time, its ratio to the floor (one product and the norm), the first call,
 and the scratch memory as a share of A.
@@ -16,6 +16,7 @@ from matrices import timing_input
 from run import table
 
 import jaxcur
+from jaxcur import apps, nn
 
 SHAPES = {
     "tiny": (13, 11, 3),
@@ -42,6 +43,52 @@ FUNCTIONS = {
     "randomized_svd": jaxcur.sketch.randomized_svd,
     "range_finder": jaxcur.sketch.range_finder,
     "embed": lambda A, k: jaxcur.sketch.embed(A, 4 * k, KEY),
+}
+
+
+def _streamed(A, k):
+    half = len(A) // 2
+    return jaxcur.Stream.init(A.shape, k).update(A[:half]).update(A[half:]).finalize()
+
+
+def _attended(A, k):
+    tokens = A[:, : A.shape[1] // 32 * 32].reshape(len(A), -1, 32)
+    return nn.KVCache.compress(tokens, tokens, k).attend(tokens[:4])
+
+
+def _layers(A, k):
+    """A @ w for a factored w, in each framework."""
+    from flax import nnx
+
+    n, twin = A.shape[1], nn.linen.CURDense(A.shape[1], k)
+    variables, theirs = twin.init(KEY, A[:1]), nn.equinox.CURLinear(n, n, k, key=KEY)
+    own, module = nn.CURLinear.init(KEY, n, n, k), nn.nnx.CURLinear(n, n, k, rngs=nnx.Rngs(0))
+    return {
+        "CURLinear": lambda A, _: own.apply(A),
+        "nnx.CURLinear": lambda A, _: module(A),
+        "linen.CURDense": lambda A, _: twin.apply(variables, A),
+        "equinox.CURLinear": lambda A, _: jax.vmap(theirs)(A),
+    }
+
+
+OTHERS = {
+    "nystrom, and forming K": lambda A, k: jaxcur.nystrom(A.T @ A, k),
+    "Stream": _streamed,
+    "prune_neurons": lambda A, k: nn.prune_neurons(A, A[: A.shape[1], :64], 8 * k),
+    "KVCache": _attended,
+    "CURLoRA": lambda A, k: A @ nn.CURLoRA.init(KEY, A.T, k),
+    "LowRankPenalty": lambda A, k: nn.LowRankPenalty.init(A, k).loss(A),
+    "SoftSelector": lambda A, k: nn.SoftSelector.init(A, k).apply(A, 1.0, KEY),
+    "sparse_encoder": lambda A, k: apps.sparse_encoder(A, k // 3, k),
+    "eigenfeature_regression": lambda A, k: apps.eigenfeature_regression(A, A[:, 0], k // 3, k),
+    "landmark_features": apps.landmark_features,
+    "reduce_for_kmeans": lambda A, k: apps.reduce_for_kmeans(A, k, k),
+    "kmeans": lambda A, k: apps.kmeans(A[:, :k], k),
+    "regression_coreset": lambda A, k: apps.regression_coreset(A[:, :k], A[:, k], 9 * k),
+    "truncated_lstsq": lambda A, k: apps.truncated_lstsq(A, A[:, 0], k),
+    "cca": lambda A, k: apps.cca(A[:, :k], A[:, -k:]),
+    "svm_projection": lambda A, k: apps.svm_projection(A.shape[1], 8 * k, KEY).transform(A),
+    "PCASketch": lambda A, k: apps.PCASketch.init(A.shape, k).update(A, 0).finalize(),
 }
 
 
@@ -103,7 +150,15 @@ def main(parts):
             for title, function in FUNCTIONS.items()
         )
         table("float32", ["", *(f"{name}, {how}" for name, how in cases)], rows)
+    if "others" in parts:
+        (m, n, k), interfaces = SHAPES["prime"], ("plain", "jit", "vmap", "grad")
+        A = jnp.asarray(timing_input((m, n)))
+        rows = (
+            [title, *(cell(function, A, k, how) for how in interfaces)]
+            for title, function in (OTHERS | _layers(A, k)).items()
+        )
+        table("prime, float32", ["", *interfaces], rows)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["shapes", "functions"])
+    main(sys.argv[1:] or ["shapes", "functions", "others"])

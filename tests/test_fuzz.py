@@ -1,9 +1,9 @@
-"""The first few programs of `fuzz.py`."""
+"""A few programs of `fuzz.py`: two for `cur`, and one for each other judge."""
 
 import pytest
-from fuzz import run_program
+from fuzz import JUDGES, run_program
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [0, 1, *range(3, 4 * len(JUDGES) - 4, 4)])
 def test_program(seed):
-    assert not list(run_program(seed, 25))
+    assert not list(run_program(seed, 20))

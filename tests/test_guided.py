@@ -3,7 +3,17 @@
 import jax
 import numpy as np
 import pytest
-from reference import assert_distinct, column_error, decaying, double, gaussian, key_for, low_rank
+from reference import (
+    assert_distinct,
+    column_error,
+    decaying,
+    double,
+    gaussian,
+    key_for,
+    low_rank,
+    svd_error,
+    with_spectrum,
+)
 
 import jaxcur
 
@@ -76,3 +86,11 @@ def test_a_batch_of_vector_targets():
 def test_bad_guidance_is_named(options, message):
     with pytest.raises(ValueError, match=message):
         jaxcur.select_columns(A, 2, **options)
+
+
+def test_rounding_does_not_break_ties_or_steer_a_nearly_exact_choice():
+    flat = with_spectrum(100, 200, np.ones(40))[:, np.arange(600) % 200]
+    steep = with_spectrum(100, 600, 0.75 ** np.arange(100))
+    for A in (flat, steep):
+        cols = jaxcur.select_columns(A, 40, costs=np.ones(600)).indices
+        assert column_error(A, cols) < 4 * svd_error(A, 40) + 1e-6

@@ -197,10 +197,24 @@ def test_coherent_rows_are_found_with_every_key(method):
 
 @pytest.mark.parametrize("method", ["fast", "auto"])
 def test_many_groups_of_repeated_rows(method):
-    """A sample of 2048 rows misses some group, so selection has to look again."""
+    """A small sample of the rows misses some group, so selection has to draw enough, or again."""
     groups = gaussian(400, 420)
     A = groups[np.random.default_rng(0).permutation(12000) % 400]
     assert error(A, jaxcur.cur(A, 400, key_for(method), method=method)) < 1e-4
+
+
+@pytest.mark.parametrize("shape", [(9001, 40), (40, 9001)])
+def test_lone_vectors_are_found_among_many_alike(shape):
+    A = np.repeat(gaussian(1, 40), 9001, axis=0)
+    A[[17, 4500, 9000]] = gaussian(3, 40) / 100
+    A = A if A.shape == shape else A.T
+    assert error(A, jaxcur.cur(A, 4)) < 1e-5
+
+
+def test_the_skeleton_core_beats_zero_on_an_orthogonal_matrix():
+    for seed in range(20):
+        A = with_spectrum(64, 97, np.ones(64), seed)
+        assert error(A, jaxcur.cur(A, 1, method="fast", core="skeleton")) <= 1
 
 
 @pytest.mark.parametrize("method", ["fast", "auto"])

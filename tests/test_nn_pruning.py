@@ -163,3 +163,8 @@ def test_gradient_matches_finite_differences(x64):
 def test_bad_input_is_named(hidden, w_out, count, message):
     with pytest.raises(ValueError, match=message):
         prune_neurons(hidden, w_out, count)
+
+
+def test_units_without_a_pivot_go_first():
+    P = np.diag([1.0, 0, 2, 0]).astype(np.float32)
+    assert backward_elimination(P, np.ones((4, 1), np.float32))[0].tolist() == [1, 3, 2, 0]

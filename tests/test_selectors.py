@@ -20,6 +20,7 @@ from reference import (
 import jaxcur
 from jaxcur.base.numerics import full_precision
 from jaxcur.linalg.basics import argmax
+from jaxcur.linalg.greedy import greedy_pivots
 from jaxcur.linalg.lu import lu_pivots
 from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.select import Greedy, Osinsky, RidgeGreedy
@@ -111,3 +112,17 @@ def test_presets_are_ordered_and_auto_beats_pivoted_qr():
         errors.append([relative_error(A, optimal_cur(A, rows, cols)), *ours])
     qr, fast, auto, best = np.log(errors).mean(0)
     assert best < auto < min(qr, fast)
+
+
+@full_precision()
+def test_greedy_pivots_explain_most_of_a_target(x64):
+    F, target = gaussian(9, 25, dtype=np.complex128), gaussian(9, 4, dtype=np.complex128)
+    noise, expected = np.linspace(0, 4, 25), []
+    X, Y = np.vstack([F, np.diag(noise**0.5)]), np.pad(target, ((0, 25), (0, 0)))
+
+    def missed(cols):
+        return np.linalg.norm(Y - X[:, cols] @ np.linalg.lstsq(X[:, cols], Y)[0])
+
+    for _ in range(5):
+        expected.append(min(range(25), key=lambda j: missed([*expected, j])))
+    assert greedy_pivots(F, noise, 5, target).tolist() == expected

@@ -6,6 +6,8 @@ import pytest
 from reference import decaying, double, gaussian, low_rank, relative_error, svd_error, with_spectrum
 
 import jaxcur
+from jaxcur.linalg.sparse_rows import sum_columns
+from jaxcur.operators import Dense
 from jaxcur.sketch import (
     CountSketch,
     Gaussian,
@@ -15,6 +17,7 @@ from jaxcur.sketch import (
     randomized_svd,
     range_finder,
 )
+from jaxcur.sketch.sparse import sparse_rows
 
 KINDS = [Gaussian(), SparseSign(), Trigonometric(), CountSketch()]
 every_kind = pytest.mark.parametrize("kind", KINDS, ids=lambda kind: type(kind).__name__)
@@ -93,3 +96,11 @@ def test_leverage_scores_sum_to_the_numerical_rank(exact):
         for ridge in (None, 0.0):
             scores = jaxcur.leverage_scores(A * scale, 10, exact=exact, ridge=ridge)
             assert scores.sum() == pytest.approx(total, abs=0.01)
+
+
+def test_a_sparse_sketch_of_a_long_side_is_the_same_in_parts():
+    A = gaussian(5, 20_011)
+    S = sparse_rows(Dense.of(A).T, 64, 3, None)
+    with jax.default_matmul_precision("highest"):
+        product = jax.jit(sum_columns)(S, A)
+    assert relative_error(double(A) @ double(S.to_dense(A.shape[1])).T, product) < 1e-5

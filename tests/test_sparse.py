@@ -130,3 +130,12 @@ def test_memory_does_not_grow_as_entries_times_rank():
         return temporary_bytes(jax.grad(loss), *lists)
 
     assert memory(80) - memory(40) < 4 * nse * (80 - 40) / 10
+
+
+@pytest.mark.parametrize("kind", [scipy.sparse.csr_array, BCOO.fromdense])
+def test_long_columns_keep_their_digits(kind):
+    A = np.zeros((200_000, 8), np.float32)
+    A[:, 0], A[::2, 1], A[::3, 7] = 0.1, 0.3, 0.7
+    d = jaxcur.cur(kind(A), 3, method="fast")
+    assert error(A, d) < 1e-4
+    assert d.info.error_kind == jaxcur.ErrorKind.UPPER_BOUND

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcur.base import loops
+from jaxcur.base.noise import random_bits
 from jaxcur.linalg.basics import rarely, take
 
 _IN_CACHE, _IN_PARALLEL = 2**14, 2**26  # numbers in one step: on a CPU, and elsewhere
+RUN = 1024  # terms in one running sum. 200,000 equal ones would lose four digits of float32.
 
 
 def padded_length(count: int) -> int:
@@ -30,16 +32,54 @@ def add_at(shape: tuple[int, ...], indices: tuple[Array, ...], values: Array) ->
     return at.add(values, mode="drop", wrap_negative_indices=False)
 
 
+class Lines(NamedTuple):
+    """The row of each entry, and the running sum that it joins. A long row has spare sums.
+
+    Attributes:
+        places: a row, or the number of rows plus a position in `owners`.
+        owners: the row of each spare sum.
+    """
+
+    indices: Array
+    places: Array
+    owners: Array
+
+    @classmethod
+    def of(cls, rows: Array, height: int, longest: int) -> "Lines":
+        """`longest` bounds the entries in a row."""
+        if min(longest, len(rows)) <= 2 * RUN:
+            return cls(rows, rows, rows[:0])
+        spares = add_at((height,), (rows,), jnp.ones_like(rows)) // RUN
+        ends = jnp.cumsum(spares)
+        luck = (random_bits(None, 13, rows.shape) >> 1).astype(jnp.int32)
+        turn = lax.rem(luck, take(spares, rows) + 1)
+        places = jnp.where(turn == 0, rows, height + take(ends, rows) - turn)
+        return cls(rows, places, jnp.searchsorted(ends, jnp.arange(len(rows) // RUN), "right"))
+
+    def joined(self, sums: Array) -> Array:
+        """One sum for each row."""
+        height = len(sums) - len(self.owners)
+        return sums[:height].at[self.owners].add(sums[height:], mode="drop")
+
+    def totals(self, values: Array, height: int) -> Array:
+        """The sum of each row's values."""
+        return self.joined(add_at((height + len(self.owners),), (self.places,), values))
+
+
 class Compressed(NamedTuple):
-    """A constant matrix in CSR form, which a CPU multiplies three times as quickly as a list."""
+    """A constant matrix in CSR form, which a CPU multiplies three times as quickly as a list.
+
+    If its rows are long, they are cut into runs, and `owners` has the row of each.
+    """
 
     data: Array
     indices: Array
     indptr: Array
+    owners: Array | None
 
 
 def triplet_product(
-    data: Array, rows: Array, cols: Array, height: int, X: Array, same: Compressed | None
+    data: Array, rows: Lines, cols: Array, height: int, X: Array, same: Compressed | None
 ) -> Array:
     """A @ X, for the A of this height that has `data` at `rows` and `cols`, padded."""
     if same is not None:
@@ -59,8 +99,9 @@ def triplet_product(
                 terms(data, cols), mode="promise_in_bounds", wrap_negative_indices=False
             ), None
 
-        start = jnp.zeros((height, X.shape[1]), X.dtype)
-        return loops.scan(add, start, [x.reshape(-1, length) for x in (data, rows, cols)])[0]
+        start = jnp.zeros((height + len(rows.owners), X.shape[1]), X.dtype)
+        parts = [x.reshape(-1, length) for x in (data, rows.places, cols)]
+        return rows.joined(loops.scan(add, start, parts)[0])
 
     by_platform = {"cpu": _IN_CACHE, "default": _IN_PARALLEL}
     return lax.platform_dependent(
@@ -70,20 +111,23 @@ def triplet_product(
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _compressed_product(
-    height: int, A: Compressed, listed: tuple[Array, Array, Array], X: Array
+    height: int, A: Compressed, listed: tuple[Array, Lines, Array], X: Array
 ) -> Array:
     from jax.experimental.sparse import BCSR
 
+    def by_runs() -> Array:
+        sums = BCSR(A[:3], shape=(len(A.indptr) - 1, len(X))) @ X
+        return sums if A.owners is None else jax.ops.segment_sum(sums, A.owners, height)
+
     return lax.platform_dependent(
-        cpu=lambda: BCSR(A, shape=(height, len(X))) @ X,
-        default=lambda: triplet_product(*listed, height, X, None),
+        cpu=by_runs, default=lambda: triplet_product(*listed, height, X, None)
     )
 
 
 @_compressed_product.defjvp
 def _compressed_product_jvp(height: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
     # JAX's own rule would store a row of X for each entry.
-    listed: tuple[Array, Array, Array] = primals[1]
+    listed: tuple[Array, Lines, Array] = primals[1]
     return _compressed_product(height, *primals), triplet_product(
         *listed, height, tangents[2], None
     )

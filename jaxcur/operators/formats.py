@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxcur.base.checks import as_matrix, as_shape
-from jaxcur.linalg.triplets import Compressed, padded_length
+from jaxcur.linalg.triplets import RUN, Compressed, padded_length
 from jaxcur.operators.sparse import Triplets
 
 _MOST_ENTRIES = 2 * 10**9  # with padding, int32 can still count them
@@ -65,7 +65,11 @@ def _from_scipy(A: Any, name: str) -> Triplets:
 
     def compressed(B: Any) -> Compressed:
         data = as_matrix(np.pad(B.data, padding)[None], name)[0]
-        return Compressed(data, indices(B.indices), jnp.asarray(B.indptr.astype(np.int32)))
+        starts, owners = B.indptr, None
+        if np.diff(starts).max() > 2 * RUN:
+            starts = np.sort(np.append(starts, np.minimum(np.arange(0, len(data), RUN), B.nnz)))
+            owners = jnp.asarray(np.searchsorted(B.indptr, starts[:-1], "right") - 1, np.int32)
+        return Compressed(data, indices(B.indices), jnp.asarray(starts, np.int32), owners)
 
     own, rows = compressed(A), indices(A.tocoo(copy=False).row)
     return Triplets(own.data, rows, own.indices, A.shape, (own, compressed(A.tocsc())))

@@ -11,7 +11,14 @@ from jaxcur.base.pytree import pytree, static
 from jaxcur.linalg.basics import adjoint, rarely, squared, take, transposed, unit_of
 from jaxcur.linalg.norms import Energies
 from jaxcur.linalg.sparse_rows import SparseRows
-from jaxcur.linalg.triplets import Compressed, add_at, merge_repeats, padded_length, triplet_product
+from jaxcur.linalg.triplets import (
+    Compressed,
+    Lines,
+    add_at,
+    merge_repeats,
+    padded_length,
+    triplet_product,
+)
 from jaxcur.operators.operator import Access, Operator, Source
 from jaxcur.operators.probes import Misfit
 
@@ -49,15 +56,22 @@ class Triplets(Source):
             data, rows, cols = lax.optimization_barrier([jnp.pad(x, padding) for x in parts])
         unit = unit_of(data)
         squares = squared(data / unit)
-        norms = Energies(unit, add_at((m,), (rows,), squares), add_at((n,), (cols,), squares))
-        return _Sparse(data, rows, cols, self.compressed or (None, None), norms, self.dtype)
+        compressed = self.compressed or (None, None)
+        in_rows, in_cols = (
+            Lines.of(indices, height, 0 if known and known.owners is None else width)
+            for indices, (height, width), known in zip(
+                (rows, cols), [(m, n), (n, m)], compressed, strict=True
+            )
+        )
+        norms = Energies(unit, in_rows.totals(squares, m), in_cols.totals(squares, n))
+        return _Sparse(data, in_rows, in_cols, compressed, norms, self.dtype)
 
 
 @pytree
 class _Sparse(Operator):
     data: Array
-    in_rows: Array
-    in_cols: Array
+    in_rows: Lines
+    in_cols: Lines
     compressed: tuple[Compressed | None, Compressed | None]
     measured: Energies
     stored: np.dtype = static()
@@ -96,23 +110,31 @@ class _Sparse(Operator):
     def rows(self, indices: Array) -> Array:
         (m, n), count = self.shape, len(indices)
         slots = jnp.full(m, count, jnp.int32).at[indices].set(jnp.arange(count, dtype=jnp.int32))
-        once = add_at((count, n), (take(slots, self.in_rows), self.in_cols), self.data)
+        once = add_at(
+            (count, n), (take(slots, self.in_rows.indices), self.in_cols.indices), self.data
+        )
         return take(once, take(slots, indices))  # an index that repeats has one slot
 
     def diagonal(self) -> Array:
-        return add_at(self.shape[:1], (self.in_rows,), self.data * (self.in_rows == self.in_cols))
+        return add_at(
+            self.shape[:1],
+            (self.in_rows.indices,),
+            self.data * (self.in_rows.indices == self.in_cols.indices),
+        )
 
     def premultiply(self, X: Array) -> Array:
         tall, same = transposed(X.astype(self.dtype)), self.compressed[1]
         same = same and same._replace(data=same.data.astype(self.dtype))
-        listed = self.data, self.in_cols, self.in_rows
+        listed = self.data, self.in_cols, self.in_rows.indices
         return transposed(triplet_product(*listed, self.shape[1], tall, same))
 
     def premultiply_sparse(self, S: SparseRows, then: Array | None = None) -> Array:
         SA = jnp.zeros((S.size, self.shape[1]), self.dtype)
         for targets, weights in zip(*S.by_column(self.shape[0]), strict=True):
-            terms = take(weights, self.in_rows) * self.data
-            SA += add_at(SA.shape, (take(targets, self.in_rows), self.in_cols), terms)
+            terms = take(weights, self.in_rows.indices) * self.data
+            SA += add_at(
+                SA.shape, (take(targets, self.in_rows.indices), self.in_cols.indices), terms
+            )
         return SA if then is None else then.astype(self.dtype) @ SA
 
     def misfit(self, left: Array, right: Array, *, thorough: bool) -> Misfit:
