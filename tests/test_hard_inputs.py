@@ -207,8 +207,8 @@ def test_many_groups_of_repeated_rows(method):
 def test_lone_vectors_are_found_among_many_alike(shape):
     A = np.repeat(gaussian(1, 40), 9001, axis=0)
     A[[17, 4500, 9000]] = gaussian(3, 40) / 100
-    A = A if A.shape == shape else A.T
-    assert error(A, jaxcur.cur(A, 4)) < 1e-5
+    found = jaxcur.cur(A, 4).rows if A.shape == shape else jaxcur.cur(A.T, 4).cols
+    assert {17, 4500, 9000} < set(found.tolist())
 
 
 def test_the_skeleton_core_beats_zero_on_an_orthogonal_matrix():

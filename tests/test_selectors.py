@@ -125,4 +125,4 @@ def test_greedy_pivots_explain_most_of_a_target(x64):
 
     for _ in range(5):
         expected.append(min(range(25), key=lambda j: missed([*expected, j])))
-    assert greedy_pivots(F, noise, 5, target).tolist() == expected
+    assert jax.jit(greedy_pivots, static_argnums=2)(F, noise, 5, target).tolist() == expected

@@ -6,6 +6,7 @@ import pytest
 from reference import decaying, double, gaussian, low_rank, relative_error, svd_error, with_spectrum
 
 import jaxcur
+from jaxcur.base.numerics import full_precision
 from jaxcur.linalg.sparse_rows import sum_columns
 from jaxcur.operators import Dense
 from jaxcur.sketch import (
@@ -98,9 +99,9 @@ def test_leverage_scores_sum_to_the_numerical_rank(exact):
             assert scores.sum() == pytest.approx(total, abs=0.01)
 
 
+@full_precision()
 def test_a_sparse_sketch_of_a_long_side_is_the_same_in_parts():
     A = gaussian(5, 20_011)
-    S = sparse_rows(Dense.of(A).T, 64, 3, None)
-    with jax.default_matmul_precision("highest"):
-        product = jax.jit(sum_columns)(S, A)
+    S = sparse_rows(Dense.of(jax.numpy.asarray(A)).T, 64, 3, None)
+    product = jax.jit(sum_columns)(S, A)
     assert relative_error(double(A) @ double(S.to_dense(A.shape[1])).T, product) < 1e-5

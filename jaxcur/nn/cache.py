@@ -48,6 +48,7 @@ class KVCache:
         factored = CURMatrix.from_dense(both, rank)
         return cls(*(jax.tree.map(lambda x, i=i: x[i], factored) for i in (0, 1)), mask)  # type: ignore[call-arg]
 
+    @jax.jit
     def attend(self, query: Array, keys: Array | None = None, values: Array | None = None) -> Array:
         """Attention over the prefix, which is never expanded.
 

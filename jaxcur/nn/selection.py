@@ -43,6 +43,7 @@ class SoftSelector:
         """The temperature as a function of the step: a geometric fall, then constant."""
         return optax.exponential_decay(start, steps, end / start, end_value=end)
 
+    @jax.jit
     def weights(self, temperature: ArrayLike, key: Array | None = None) -> Array:
         """(count, columns), with rows that sum to 1. A key adds Gumbel noise, to explore with."""
         logits = self.logits
@@ -56,6 +57,7 @@ class SoftSelector:
 
         return loops.scan(draw, jnp.zeros_like(logits[0]), logits)[1]
 
+    @jax.jit
     def indices(self) -> Array:
         """The distinct int32 columns that `weights` tends to, without noise, as it cools."""
 
