@@ -26,7 +26,7 @@ from jaxcur.linalg.basics import (
 )
 
 _BLUR = 3e-4  # added to P_jj, relative to its first value, so that rounding cannot win a pick
-_PER_PICK = 16  # candidates, so that a sample lacks a given direction once in e^16 draws
+_PER_PICK = 16  # candidates, so that a sample lacks a given direction once in e^16 tries
 _ROUND = 64  # the most picks from one sample
 _IN_CACHE = 2**19  # numbers in an F that is as quick to read as to sample
 

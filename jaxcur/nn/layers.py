@@ -45,7 +45,7 @@ class CURLinear:
         dtype: DTypeLike = jnp.float32,
     ) -> CURLinear:
         """A random layer that keeps the variance of its input."""
-        weight = CURMatrix.init(key, (in_features, out_features), rank, dtype)
+        weight = CURMatrix.init(key, (in_features, out_features), rank, dtype=dtype)
         return cls(weight, jnp.zeros(out_features, dtype) if use_bias else None)
 
     @classmethod
@@ -84,7 +84,7 @@ class CUREmbedding:
         dtype: DTypeLike = jnp.float32,
     ) -> CUREmbedding:
         """A random table whose rows have unit length on average."""
-        w = CURMatrix.init(key, (num_embeddings, features), rank, dtype)
+        w = CURMatrix.init(key, (num_embeddings, features), rank, dtype=dtype)
         return cls(CURMatrix(w.left * math.sqrt(num_embeddings / features), w.core, w.right))
 
     @classmethod

@@ -34,7 +34,7 @@ class CURMatrix:
 
     @classmethod
     def init(
-        cls, key: Array, shape: tuple[int, int], rank: int, dtype: DTypeLike = jnp.float32
+        cls, key: Array, shape: tuple[int, int], rank: int, *, dtype: DTypeLike = jnp.float32
     ) -> CURMatrix:
         """A random matrix whose entries have variance 1 / shape[0], as in LeCun's rule."""
         m, n = shape

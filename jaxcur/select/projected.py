@@ -3,25 +3,27 @@
 import abc
 import math
 
-import jax.numpy as jnp
 from jax import Array
 
 from jaxcur.base import loops
 from jaxcur.base.checks import as_count
-from jaxcur.base.numerics import compiled, epsilon
+from jaxcur.base.numerics import compiled
 from jaxcur.base.pytree import pytree, static
-from jaxcur.base.status import ErrorKind
 from jaxcur.cores.core import ColumnFit
-from jaxcur.linalg.basics import adjoint, rarely, take
-from jaxcur.linalg.orthonormal import orthonormalize, rough_basis
-from jaxcur.linalg.pivoting import qr_pivots
+from jaxcur.linalg.basics import adjoint
+from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.operators.low_rank import LowRank
 from jaxcur.operators.operator import Access, Operator
+from jaxcur.select.candidates import (
+    exact_columns,
+    leading_first,
+    rows_facing,
+    sketched_columns,
+    with_spare,
+)
 from jaxcur.select.selector import Choice, Selection, Selector
 from jaxcur.select.swaps import improve_by_swaps
-from jaxcur.sketch.mixing import mix_rows, shortened
 from jaxcur.sketch.projection import Projection
-from jaxcur.sketch.spectrum import Spectrum
 
 
 def _rows_go_first(A: Operator) -> bool:
@@ -30,17 +32,12 @@ def _rows_go_first(A: Operator) -> bool:
     return n > 4 * m and (m <= 1024 or A.access is not Access.ARRAY)
 
 
-def _with_spare(count: int) -> int:
-    """A few more directions show a rule what each choice leaves behind. Products like eights."""
-    return (count + 13) // 8 * 8
-
-
 @pytree
 class ProjectedSelector(Selector):
     """Choose columns on a sketch of A, then the rows that best complete them.
 
     What the columns explain is C C^+ A, so the rows are chosen from their coordinates in its row
-    space. Those cost only one more pass over A, as the optimal core needs C^+ A anyway.
+    space. Those cost at most one more pass over A, as the optimal core needs C^+ A anyway.
 
     Attributes:
         width: the rule sees about `width * count + 8` directions, from a sketch twice as tall.
@@ -77,7 +74,7 @@ class ProjectedSelector(Selector):
         return leading_first(rows, self.pick(rows, count))
 
     def choose_columns(self, A: Operator, count: int, rank: int, key: Array | None) -> Selection:
-        columns, _ = self._sketched_columns(A, max(count, rank), key)
+        columns, _ = self._columns(A, max(count, rank), key)
         cols = _pick(self, columns, count)
         if self.swap_sweeps:
             target = columns.inside @ adjoint(orthonormalize(columns.inside).vectors)
@@ -95,17 +92,20 @@ class ProjectedSelector(Selector):
         scarce = A.access is Access.FEW_PASSES
         if _rows_go_first(A) and not scarce:
             return self.choose_both(A.T, n_cols, n_rows, rank, key).T
-        columns, right = self._sketched_columns(A, max(n_rows, n_cols, rank), key)
+        columns, right = self._columns(A, max(n_rows, n_cols, rank), key)
         cols = leading_first(columns, _pick(self, columns, n_cols))
         fit = ColumnFit.of(A, A.T.rows(cols))
-        spare = right[n_cols : _with_spare(max(n_rows, n_cols))]
+        spare = right[n_cols : with_spare(max(n_rows, n_cols))]
         if scarce:
             seen = LowRank(fit.basis.vectors, fit.coordinates, A.energies, False)
             columns = Projection.bounded(fit.coordinates / A.energies.unit, columns.outside, n_cols)
         rows = _pick_rows(self, seen if scarce else A, columns, fit, spare, n_rows)
         if not self.swap_sweeps:
             return Choice(rows, cols, A.status(), known=(fit, None))
+        return Choice(*self._swept(A, rows, cols, right), A.status())
 
+    def _swept(self, A: Operator, rows: Array, cols: Array, right: Array) -> tuple[Array, Array]:
+        """After swaps on each side in turn, for what the other side explains."""
         left = A.T.coordinates(right) / A.energies.unit
 
         def improve_rows(A: Operator, rows: Array, cols: Array, spare: Array) -> Array:
@@ -117,22 +117,12 @@ class ProjectedSelector(Selector):
             cols = improve_rows(A.T, cols, rows, left)
             return improve_rows(A, rows, cols, right), cols
 
-        rows, cols = A.repeat(self.swap_sweeps, sweep, (rows, cols))
-        return Choice(rows, cols, A.status())
+        return A.repeat(self.swap_sweeps, sweep, (rows, cols))
 
-    def _sketched_columns(
-        self, A: Operator, count: int, key: Array | None
-    ) -> tuple[Projection, Array]:
-        """A model of the columns from one pass over A, and a rough basis of the leading rows."""
+    def _columns(self, A: Operator, count: int, key: Array | None) -> tuple[Projection, Array]:
         if self.exact:
-            whole = Spectrum.of(A, count, key, exact=True)
-            inside = whole.values[:, None] * whole.right
-            return Projection(inside, jnp.zeros_like(inside[0].real), whole.values**2), whole.right
-        wanted = int(self.width * count)
-        sketch = shortened(A, max(2 * wanted + 32, min(96, A.shape[0] // 4)), key)
-        # The true norms are cheap, and on a flat spectrum they matter more than the sketch.
-        norms = A.energies.columns if A.error_kind is not ErrorKind.ESTIMATE else None
-        return _projected(sketch, norms, min(_with_spare(wanted), *sketch.shape), key)
+            return exact_columns(A, count)
+        return sketched_columns(A, int(self.width * count), key)
 
 
 @compiled("count")
@@ -150,41 +140,3 @@ def _pick_rows(
     count: int,
 ) -> Array:
     return selector.pick_rows(A, columns, fit, spare, count)
-
-
-@compiled("size")
-def _projected(
-    sketch: Operator, norms: Array | None, size: int, key: Array | None
-) -> tuple[Projection, Array]:
-    scale = 1 / sketch.energies.unit
-    right = rough_basis(mix_rows(sketch, size, key) * scale).vectors
-    left = rough_basis(sketch.T.coordinates(right) * scale).vectors
-    return Projection.of(sketch, left, sketch.coordinates(left), norms), right
-
-
-@compiled()
-def leading_first(columns: Projection, chosen: Array) -> Array:
-    """Reorder a nearly exact choice by pivoting, so that the core's bases lose no digits."""
-    count = len(chosen)
-    nearly_exact = columns.tail(count) < epsilon(columns.inside) * columns.by_direction.sum()
-
-    def reorder(chosen: Array) -> Array:
-        return take(chosen, qr_pivots(take(columns.inside, chosen, 1), count))
-
-    return rarely(nearly_exact, reorder, chosen)
-
-
-def rows_facing(
-    A: Operator, fit: ColumnFit, spare: Array, members: Array | None = None
-) -> tuple[Projection, Array]:
-    """A's rows, or some, and what the chosen columns explain, in a basis of that and of `spare`."""
-    explained = fit.coordinates / A.energies.unit
-    basis = rough_basis(jnp.concatenate([explained, spare])).vectors
-
-    def measured(A: Operator) -> tuple[Array, Array]:
-        inside = A.T.coordinates(basis) * (1 / A.energies.unit)
-        return inside, A.T.distances(basis, inside)
-
-    inside, outside = measured(A) if members is None else A.for_rows(members, measured)
-    rows = Projection.bounded(inside, outside, min(A.shape))
-    return rows, basis.conj() @ explained.T

@@ -18,7 +18,8 @@ from jaxcur.linalg.basics import energy, take
 from jaxcur.linalg.greedy import greedy_pivots, sample, sample_size
 from jaxcur.linalg.orthonormal import rough_basis
 from jaxcur.operators.operator import Operator
-from jaxcur.select.projected import ProjectedSelector, leading_first, rows_facing
+from jaxcur.select.candidates import leading_first, rows_facing
+from jaxcur.select.projected import ProjectedSelector
 from jaxcur.sketch.projection import Projection
 
 _RIDGE = 3  # times the tail's energy per chosen column; the error varies little from 2 to 10
