@@ -203,6 +203,13 @@ def test_many_groups_of_repeated_rows(method):
     assert error(A, jaxcur.cur(A, 400, key_for(method), method=method)) < 1e-4
 
 
+def test_groups_of_very_different_sizes():
+    """Rows are drawn from a sample, in which the largest groups must keep their weight."""
+    labels = np.append(np.arange(200), np.random.default_rng(0).zipf(1.5, 30_000) % 200)
+    A = gaussian(200, 220)[labels]
+    assert error(A, jaxcur.cur(A, 200)) < 1e-4
+
+
 @pytest.mark.parametrize("shape", [(9001, 40), (40, 9001)])
 def test_lone_vectors_are_found_among_many_alike(shape):
     A = np.repeat(gaussian(1, 40), 9001, axis=0)

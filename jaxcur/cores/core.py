@@ -38,9 +38,8 @@ class ColumnFit(NamedTuple):
         basis, coordinates = cls.of(A, Ct / unit)
         blur = lax.stop_gradient(squared(basis.transform * epsilon(Ct)) @ energy(Ct / unit, 1))
         sound = (blur < most)[:, None]
-        return cls(
-            basis._replace(transform=basis.transform * sound), coordinates / unit * sound
-        ), blur
+        basis = basis._replace(transform=basis.transform * sound)
+        return cls(basis, coordinates / unit * sound), blur
 
 
 Known = tuple[ColumnFit | None, ColumnFit | None]

@@ -16,6 +16,7 @@ from jaxcur.base.noise import random_uniform
 from jaxcur.linalg.basics import (
     adjoint,
     argmax,
+    divide,
     energy,
     even_blocks,
     inner,
@@ -36,11 +37,17 @@ def sample_size(n: int, picks: int) -> int:
     return max(_PER_PICK * picks, 8 * math.isqrt(n), 256)
 
 
-def sample(leverage: Array, size: int, draw: Array | int = 0) -> Array:
-    """Distinct indices, drawn by priority: in proportion to leverage, or surely if that is high."""
+def sample(leverage: Array, size: int, draw: Array | int = 0) -> tuple[Array, Array]:
+    """Distinct indices, drawn in proportion to leverage, and how many alike each stands for.
+
+    This is priority sampling (Duffield, Lund and Thorup, 2007). It never misses a high leverage.
+    """
     luck = abs(random_uniform(None, 4 + 64 * draw, leverage.shape, leverage.dtype)) + 1e-9
     # If XLA sees the result sliced, it sorts everything instead.
-    return lax.optimization_barrier(lax.top_k((leverage / luck).astype(jnp.float32), size)[1])
+    priority, drawn = lax.optimization_barrier(
+        lax.top_k((leverage / luck).astype(jnp.float32), size)
+    )
+    return drawn, jnp.maximum(divide(priority[-1], take(leverage, drawn)), 1)
 
 
 def greedy_pivots(F: Array, p: Array, count: int, target: Array | None = None) -> Array:
@@ -60,7 +67,7 @@ def greedy_pivots(F: Array, p: Array, count: int, target: Array | None = None) -
 
     def next_round(state: tuple[Array, ...], draw: Array) -> tuple[tuple[Array, ...], Array]:
         metric, G, leverage, free = state
-        members = sample(jnp.where(free, abs(leverage), -1), size, draw)
+        members, _ = sample(jnp.where(free, abs(leverage), -1), size, draw)
         own = take(F, members, 1)
         pool = _Pool(own, metric @ own, G @ own, take(p, members), take(worth, members))
         history, found = pool.pick(picks, take(blur, members), take(free, members))

@@ -33,9 +33,10 @@ def add_at(shape: tuple[int, ...], indices: tuple[Array, ...], values: Array) ->
 
 
 class Lines(NamedTuple):
-    """The row of each entry, and the running sum that it joins. A long row has spare sums.
+    """The running sum that each entry joins. A long row has spare sums.
 
     Attributes:
+        indices: the row of each entry.
         places: a row, or the number of rows plus a position in `owners`.
         owners: the row of each spare sum.
     """

@@ -57,12 +57,9 @@ class Triplets(Source):
         unit = unit_of(data)
         squares = squared(data / unit)
         compressed = self.compressed or (None, None)
-        in_rows, in_cols = (
-            Lines.of(indices, height, 0 if known and known.owners is None else width)
-            for indices, (height, width), known in zip(
-                (rows, cols), [(m, n), (n, m)], compressed, strict=True
-            )
-        )
+        short = [known is not None and known.owners is None for known in compressed]
+        in_rows = Lines.of(rows, m, 0 if short[0] else n)
+        in_cols = Lines.of(cols, n, 0 if short[1] else m)
         norms = Energies(unit, in_rows.totals(squares, m), in_cols.totals(squares, n))
         return _Sparse(data, in_rows, in_cols, compressed, norms, self.dtype)
 
@@ -107,20 +104,20 @@ class _Sparse(Operator):
     def energies(self) -> Energies:
         return self.measured
 
+    @property
+    def _indices(self) -> tuple[Array, Array]:
+        return self.in_rows.indices, self.in_cols.indices
+
     def rows(self, indices: Array) -> Array:
         (m, n), count = self.shape, len(indices)
         slots = jnp.full(m, count, jnp.int32).at[indices].set(jnp.arange(count, dtype=jnp.int32))
-        once = add_at(
-            (count, n), (take(slots, self.in_rows.indices), self.in_cols.indices), self.data
-        )
+        rows, cols = self._indices
+        once = add_at((count, n), (take(slots, rows), cols), self.data)
         return take(once, take(slots, indices))  # an index that repeats has one slot
 
     def diagonal(self) -> Array:
-        return add_at(
-            self.shape[:1],
-            (self.in_rows.indices,),
-            self.data * (self.in_rows.indices == self.in_cols.indices),
-        )
+        rows, cols = self._indices
+        return add_at(self.shape[:1], (rows,), self.data * (rows == cols))
 
     def premultiply(self, X: Array) -> Array:
         tall, same = transposed(X.astype(self.dtype)), self.compressed[1]
@@ -129,12 +126,9 @@ class _Sparse(Operator):
         return transposed(triplet_product(*listed, self.shape[1], tall, same))
 
     def premultiply_sparse(self, S: SparseRows, then: Array | None = None) -> Array:
-        SA = jnp.zeros((S.size, self.shape[1]), self.dtype)
+        SA, (rows, cols) = jnp.zeros((S.size, self.shape[1]), self.dtype), self._indices
         for targets, weights in zip(*S.by_column(self.shape[0]), strict=True):
-            terms = take(weights, self.in_rows.indices) * self.data
-            SA += add_at(
-                SA.shape, (take(targets, self.in_rows.indices), self.in_cols.indices), terms
-            )
+            SA += add_at(SA.shape, (take(targets, rows), cols), take(weights, rows) * self.data)
         return SA if then is None else then.astype(self.dtype) @ SA
 
     def misfit(self, left: Array, right: Array, *, thorough: bool) -> Misfit:

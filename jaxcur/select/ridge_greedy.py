@@ -38,11 +38,15 @@ class RidgeGreedy(ProjectedSelector):
     ) -> Array:
         """The rows need only explain C C^+ A, so the candidates are a sample by C's leverage."""
         m, size = A.shape[0], sample_size(A.shape[0], max(count, len(fit.coordinates)))
-        members = sample(energy(fit.basis.vectors, 0), size) if m >= 2 * size else None
+        members, weights = (
+            sample(energy(fit.basis.vectors, 0), size) if m >= 2 * size else (None, 1)
+        )
         rows, target = rows_facing(A, fit, spare, members)
         ridge = _ridge(columns, count)
         whitened, whitener, _ = rough_basis(target, ridge)
-        found = greedy_pivots(whitener @ rows.inside, rows.outside / ridge, count, whitened)
+        # The gains ignore a row's scale. Weighted, the sample has A's leverage, to draw from again.
+        F, noise = whitener @ rows.inside * weights**0.5, rows.outside / ridge * weights
+        found = greedy_pivots(F, noise, count, whitened)
         found = leading_first(rows, found)
         return found if members is None else take(members, found)
 
