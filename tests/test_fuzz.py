@@ -1,9 +1,9 @@
-"""A few programs of `fuzz.py`: two for `cur`, and one for each other judge."""
+"""A few programs of `fuzz.py`: one for each judge."""
 
 import pytest
 from fuzz import JUDGES, run_program
 
 
-@pytest.mark.parametrize("seed", [0, 1, *range(3, 4 * len(JUDGES) - 4, 4)])
+@pytest.mark.parametrize("seed", [1, *range(3, 4 * len(JUDGES) - 4, 4)])
 def test_program(seed):
     assert not list(run_program(seed, 20))

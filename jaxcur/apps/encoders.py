@@ -124,7 +124,7 @@ def _sparse_encoder(
         return zeros.at[:, chosen.indices].add(weights), chosen.status
 
     def add_component(t: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        Q = orthonormalize(X.T.premultiply(_at_unit_length(state[0]))).vectors
+        Q = orthonormalize(X.T.premultiply(state[0])).vectors
         row, status = within_columns(Dense.of(X.to_dense() - Q.T @ X.coordinates(Q)), 1)
         return put(state[0], t, row[0]), jnp.maximum(state[1], status)
 
@@ -134,29 +134,23 @@ def _sparse_encoder(
         rows, status = loops.fori_loop(rank, add_component, (empty, X.status()))
     else:
         rows, status = within_columns(X, rank)
-    rows = _at_unit_length(rows)
     (_, transform, _), explained = ColumnFit.for_solving(X, X.T.premultiply(rows), _MOST_BLUR)[0]
     loss = jnp.maximum(divide(X.total - energy(explained), X.total), 0)
     # Mixing the rows would fill in the iterative ones, so there the decoder takes the transform.
-    if iterative:
-        encoder, decoder = rows.T, transform.T @ explained
-    else:
-        rows = transform @ rows
-        encoder, decoder = _at_unit_length(rows).T, root(energy(rows, 1))[:, None] * explained
+    rows, decoder = (rows, transform.T @ explained) if iterative else (transform @ rows, explained)
+    lengths = root(energy(rows, 1))[:, None]
+    encoder, decoder = divide(rows, lengths).T, lengths * decoder
     return Encoder(jnp.maximum(status, X.status()), encoder, decoder, mean, loss)._poisoned()
-
-
-def _at_unit_length(rows: Array) -> Array:
-    return divide(rows, root(energy(rows, 1))[:, None])
 
 
 @on_inputs("center", "single")
 def _regression(X: Operator, y: Array, fitted: Encoder, center: bool, single: bool) -> LinearModel:
     status = jnp.maximum(with_responses(X, y), fitted.status)
     responses, level = centred(Dense.of(y), center)
-    codes = centred(X, center)[0].T.premultiply(fitted.encoder.T)
+    rows = fitted.encoder.T * abs(fitted.decoder).max(1, keepdims=True)  # codes as large as X
+    codes = centred(X, center)[0].T.premultiply(rows)
     fit = ColumnFit.of(responses, codes / X.energies.unit)
-    coef = fitted.encoder @ (fit.basis.transform.T @ (fit.coordinates / X.energies.unit))
+    coef = rows.T @ (fit.basis.transform.T @ (fit.coordinates / X.energies.unit))
     intercept = level - fitted.mean @ coef
     model = (coef[:, 0], intercept[0]) if single else (coef, intercept)
     return LinearModel(status, *model)._poisoned()

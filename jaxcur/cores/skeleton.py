@@ -96,4 +96,5 @@ def _fitted_ridge(Wt: Array, Ct: Array, R: Array, noise: Array) -> Array:
     """
     ridge = energy(Wt) / len(R) * noise / (1 - 0.75 * noise)
     level = 2 * jnp.minimum(energy(Ct) / len(Ct), energy(R) / len(R))
-    return ridge * jnp.maximum(divide(level, ridge), 1) ** jnp.maximum(2 * noise - 1, 0)
+    shortfall = divide(level, jnp.where(noise > 0.5, ridge, level))
+    return ridge * jnp.maximum(shortfall, 1) ** (2 * noise - 1)

@@ -43,11 +43,9 @@ def sample(leverage: Array, size: int, draw: Array | int = 0) -> tuple[Array, Ar
     This is priority sampling (Duffield, Lund and Thorup, 2007). It never misses a high leverage.
     """
     luck = abs(random_uniform(None, 4 + 64 * draw, leverage.shape, leverage.dtype)) + 1e-9
-    # If XLA sees the result sliced, it sorts everything instead.
-    priority, drawn = lax.optimization_barrier(
-        lax.top_k((leverage / luck).astype(jnp.float32), size)
-    )
-    return drawn, jnp.maximum(divide(priority[-1], take(leverage, drawn)), 1)
+    priority, drawn = lax.top_k((leverage / luck).astype(jnp.float32), size)
+    drawn = lax.optimization_barrier(drawn)  # if XLA sees it sliced, it sorts everything instead
+    return drawn, jnp.maximum(divide(priority.min(), take(leverage, drawn)), 1)
 
 
 def greedy_pivots(F: Array, p: Array, count: int, target: Array | None = None) -> Array:

@@ -33,7 +33,7 @@ class CURDense(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         shape = x.shape[-1], self.features
-        self.param("kernel", CURMatrix.init, shape, self.rank, self.param_dtype)
+        self.param("kernel", CURMatrix.init, shape, self.rank, dtype=self.param_dtype)
         if self.use_bias:
             self.param("bias", nn.initializers.zeros, (self.features,), self.param_dtype)
         return _dense(self, x)
