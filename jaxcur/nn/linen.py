@@ -3,6 +3,7 @@
 Variables are plain trees, which `jaxcur.save` and `jaxcur.load` take as they are.
 """
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -33,7 +34,8 @@ class CURDense(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         shape = x.shape[-1], self.features
-        self.param("kernel", CURMatrix.init, shape, self.rank, dtype=self.param_dtype)
+        init = functools.partial(CURMatrix.init, dtype=self.param_dtype)
+        self.param("kernel", init, shape, self.rank)
         if self.use_bias:
             self.param("bias", nn.initializers.zeros, (self.features,), self.param_dtype)
         return _dense(self, x)
