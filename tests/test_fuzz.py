@@ -1,7 +1,8 @@
-"""A few programs of `fuzz.py`: one for each judge."""
+"""A few programs of `fuzz.py`: one for each driver."""
 
 import pytest
-from fuzz import JUDGES, run_program
+from fuzz import run_program
+from fuzz_judges import JUDGES
 
 
 @pytest.mark.parametrize("seed", [1, *range(3, 4 * len(JUDGES) - 4, 4)])
