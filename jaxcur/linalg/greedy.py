@@ -85,8 +85,9 @@ def greedy_pivots(F: Array, p: Array, count: int, target: Array | None = None) -
 
 
 class _Pool(NamedTuple):
-    """Candidates, for which the Schur complement is F^H M F + diag(p), and its square F^H G F.
+    """Candidates, for which the Schur complement is F^H M F + diag(p).
 
+    Its square is F^H G F, plus terms in p of which only the diagonal is needed.
     A step takes u u^H from M, and u v^H + v u^H from G. The history holds each step's u^H and v^H,
     and is applied only to the column being picked.
     """

@@ -10,20 +10,26 @@ from jaxcur.linalg.basics import adjoint, divide, unit_of
 
 SVD = tuple[Array, Array, Array]
 
+# Up to this many entries, QR iteration leaves OpenBLAS's threads asleep. Once woken, they spin for
+# a tenth of a second and halve the speed of XLA's products.
+_ONE_THREAD = 8192
+
 
 @jax.custom_jvp
 def svd(M: Array) -> SVD:
     """The thin SVD (U, s, Vh). Derivatives leave out rotations among equal singular values."""
 
-    def factor(M: Array) -> SVD:
-        U, s, Vh = lax.linalg.svd(M, full_matrices=False)
+    def factor(M: Array, algorithm: lax.linalg.SvdAlgorithm | None = None) -> SVD:
+        U, s, Vh = lax.linalg.svd(M, full_matrices=False, algorithm=algorithm)
         return U, s, Vh
 
     unit = unit_of(M)
     finite = jnp.isfinite(M).all()
     M = jnp.where(finite, M / unit, 0)  # LAPACK never returns from an Inf
     # In jax 0.10, two batched LAPACK calls that run at once can deadlock the CPU's thread pool.
-    U, s, Vh = lax.platform_dependent(M, cpu=sequential_vmap(factor), default=factor)
+    quiet = lax.linalg.SvdAlgorithm.QR if M.size <= _ONE_THREAD else None
+    on_cpu = sequential_vmap(lambda M: factor(M, quiet))
+    U, s, Vh = lax.platform_dependent(M, cpu=on_cpu, default=factor)
     return U, jnp.where(finite, s * unit, jnp.nan), Vh
 
 
