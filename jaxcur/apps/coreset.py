@@ -10,12 +10,15 @@ from jaxcur.base.checks import as_count, as_matrix
 from jaxcur.base.pytree import pytree
 from jaxcur.linalg.barrier import dual_set
 from jaxcur.linalg.basics import adjoint, energy, take, unit_of
+from jaxcur.linalg.cholesky import whitener
 from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.linalg.svd import svd
 from jaxcur.operators import Operator
+from jaxcur.operators.dense import Dense
 from jaxcur.operators.inputs import on_inputs
 from jaxcur.select.sampling import draw_evenly
 from jaxcur.select.selector import Selection
+from jaxcur.sketch.mixing import shortened
 from jaxcur.sketch.subspace import completed
 
 _POOL = 4096  # the fewest rows that a taller problem is first thinned to, by leverage
@@ -59,16 +62,33 @@ def _coreset(A: Operator, b: Array, size: int) -> Coreset:
     rows, squares = jnp.arange(m, dtype=jnp.int32), jnp.ones(m, jnp.finfo(A.dtype).dtype)
     if size == m:
         return Coreset(status, rows, squares, squares[0])._poisoned()
-    columns = lax.stop_gradient(jnp.concatenate([A.T.to_dense(), b.T]))
-    # Each column at its own scale, or a small one would be taken for rounding.
-    Y = completed(orthonormalize(columns / jax.vmap(unit_of)(columns)[:, None]).vectors)
+    Y = _conditioned(*lax.stop_gradient((A.to_dense(), b)))
     pool, pool_size = Y, max(_POOL, 4 * size)
     if m > pool_size:
-        rows, squares = draw_evenly(energy(Y, 0), pool_size)
-        pool = completed(orthonormalize(take(Y, rows, 1) * jnp.sqrt(squares)).vectors)
+        rows, squares = draw_evenly(energy(Y, 1), pool_size)
+        pool = take(Y, rows) * jnp.sqrt(squares)[:, None]
+    pool = completed(orthonormalize(pool.T).vectors)
     picks, more = dual_set(pool, pool, size)
     chosen = Selection._merged(take(rows, picks), more * take(squares, picks), A.T)
-    kept = take(Y, chosen.indices, 1) * chosen.weights
-    stretch = svd(kept @ adjoint(kept))[1]
-    weights = chosen.weights**2 / stretch.mean()
-    return Coreset(status, chosen.indices, weights, stretch[0] / stretch[-1])._poisoned()
+    mean, bound = _stretch(Y, take(Y, chosen.indices) * chosen.weights[:, None])
+    return Coreset(status, chosen.indices, chosen.weights**2 / mean, bound)._poisoned()
+
+
+def _conditioned(A: Array, b: Array) -> Array:
+    """Nearly orthonormal columns, or zeros, with the span of [A, b]."""
+    height = 64 * (A.shape[1] + b.shape[1])
+    sketch = jnp.concatenate([shortened(Dense.of(X), height, None).to_dense() for X in (A, b)], 1).T
+    # Each column at its own scale, or a small one would be taken for rounding.
+    scales = 1 / jax.vmap(unit_of)(sketch)
+    W = orthonormalize(sketch * scales[:, None]).transform
+    return (jnp.concatenate([A, b], 1) * scales) @ W.T
+
+
+def _stretch(Y: Array, kept: Array) -> tuple[Array, Array]:
+    """The mean of |kept x|^2 / |Y x|^2, and the ratio of its extremes."""
+    W = whitener(adjoint(Y) @ Y)
+    values = svd(W @ (adjoint(kept) @ kept) @ adjoint(W))[1]
+    rank = (energy(W, 1) > 0).sum()
+    values = jnp.where(rank > 0, values, 1)
+    rank = jnp.maximum(rank, 1)
+    return values.sum() / rank, values[0] / values[rank - 1]

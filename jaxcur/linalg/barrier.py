@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcur.base import loops
-from jaxcur.linalg.basics import adjoint, argmax, divide, energy, inner, take
+from jaxcur.linalg.basics import adjoint, argmax, divide, inner, take
 from jaxcur.linalg.cholesky import whitener
 
 
@@ -15,14 +15,14 @@ def _inverse(M: Array) -> Array:
     return adjoint(W) @ W
 
 
-def _forms(vectors: Array, gap: Array, step: float) -> tuple[Array, Array]:
-    """The two terms of each vector's bound, for a barrier `gap` away that moves by `step`."""
+def _bounds(vectors: Array, gap: Array, step: float) -> Array:
+    """On each vector's inverse weight, for a barrier `gap` away that moves by `step`."""
     if gap.ndim == 1:  # the vectors are the identity, which keeps the gap diagonal
         new = 1 / (gap + step)
-        return new**2 / (step * (new / gap).sum()), new
+        return new**2 / (step * (new / gap).sum()) + new
     old, new = _inverse(gap), _inverse(gap + step * jnp.eye(len(gap), dtype=gap.dtype))
-    solved = new @ vectors
-    return energy(solved, 0) / (abs(step) * jnp.vdot(old, new).real), inner(vectors, solved)
+    form = new @ new / (abs(step) * jnp.vdot(old, new).real) + math.copysign(1, step) * new
+    return inner(vectors, form @ vectors)
 
 
 def dual_set(
@@ -44,9 +44,9 @@ def dual_set(
 
     def step(state: tuple[Array, ...], _: None) -> tuple[tuple[Array, ...], tuple[Array, Array]]:
         below, above, new = state  # each sum's distance from its barrier
-        lower = jnp.subtract(*_forms(V, below, -1))
+        lower = _bounds(V, below, -1)
         upper = (
-            jnp.add(*_forms(U, above, stride))
+            _bounds(U, above, stride)
             if second is None or second.ndim == 2
             else divide(g * second, second.sum())
         )
