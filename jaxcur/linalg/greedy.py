@@ -60,7 +60,8 @@ def greedy_pivots(F: Array, p: Array, count: int, target: Array | None = None) -
     blur = _BLUR * (first + first.mean()) + 1e-30
     rounds, picks = even_blocks(count, _ROUND)
     size = max(sample_size(n, picks), 2048 // rounds)
-    if F.size <= _IN_CACHE or n <= 1.5 * size:
+    size = min(size, n)
+    if F.size * rounds <= _IN_CACHE or (rounds == 1 and n <= 1.5 * size):
         return _Pool(F, F, G @ F, p, worth).pick(count, blur, jnp.ones(n, bool))[1]
 
     def next_round(state: tuple[Array, ...], draw: Array) -> tuple[tuple[Array, ...], Array]:
