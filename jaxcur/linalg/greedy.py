@@ -59,8 +59,7 @@ def greedy_pivots(F: Array, p: Array, count: int, target: Array | None = None) -
     first = energy(F, 0) + p
     blur = _BLUR * (first + first.mean()) + 1e-30
     rounds, picks = even_blocks(count, _ROUND)
-    size = max(sample_size(n, picks), 2048 // rounds)
-    size = min(size, n)
+    size = min(max(sample_size(n, picks), 2048 // rounds), n)
     if F.size * rounds <= _IN_CACHE or (rounds == 1 and n <= 1.5 * size):
         return _Pool(F, F, G @ F, p, worth).pick(count, blur, jnp.ones(n, bool))[1]
 

@@ -3,6 +3,7 @@
 import abc
 import math
 
+import jax.numpy as jnp
 from jax import Array
 
 from jaxcur.base import loops
@@ -10,7 +11,7 @@ from jaxcur.base.checks import as_count
 from jaxcur.base.numerics import compiled
 from jaxcur.base.pytree import pytree, static
 from jaxcur.cores.core import ColumnFit
-from jaxcur.linalg.basics import adjoint
+from jaxcur.linalg.basics import adjoint, energy
 from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.operators.low_rank import LowRank
 from jaxcur.operators.operator import Access, Operator
@@ -30,6 +31,13 @@ def _rows_go_first(A: Operator) -> bool:
     """The second side costs less, so it should be the long one. But an array's rows sketch best."""
     m, n = A.shape
     return n > 4 * m and (m <= 1024 or A.access is not Access.ARRAY)
+
+
+def _as_explained(A: Operator, fit: ColumnFit) -> tuple[Operator, Projection]:
+    """C C^+ A and its columns, which need no further read of A."""
+    inside = fit.coordinates / A.energies.unit
+    columns = Projection(inside, jnp.zeros_like(A.energies.columns), energy(inside, 1))
+    return LowRank(fit.basis.vectors, fit.coordinates, A.energies, False), columns
 
 
 @pytree
@@ -96,10 +104,8 @@ class ProjectedSelector(Selector):
         cols = leading_first(columns, _pick(self, columns, n_cols))
         fit = ColumnFit.of(A, A.T.rows(cols))
         spare = right[n_cols : with_spare(max(n_rows, n_cols))]
-        if scarce:
-            seen = LowRank(fit.basis.vectors, fit.coordinates, A.energies, False)
-            columns = Projection.bounded(fit.coordinates / A.energies.unit, columns.outside, n_cols)
-        rows = _pick_rows(self, seen if scarce else A, columns, fit, spare, n_rows)
+        seen = _as_explained(A, fit) if scarce else (A, columns)
+        rows = _pick_rows(self, *seen, fit, spare, n_rows)
         if not self.swap_sweeps:
             return Choice(rows, cols, A.status(), known=(fit, None))
         return Choice(*self._swept(A, rows, cols, right), A.status())
