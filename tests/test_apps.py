@@ -121,6 +121,16 @@ def test_a_coreset_serves_a_constrained_regression_with_several_responses(m):
         assert squares(A @ x - y) <= found.bound * scipy.optimize.nnls(double(A), y)[1] ** 2
 
 
+def test_a_coreset_ignores_empty_columns_and_the_scale_of_the_others():
+    X = gaussian(6000, 4)
+    A, b = np.c_[X[:, :3] * np.float32([1e-35, 1, 1e30]), 0 * X[:, :2]], X[:, 3]
+    found = apps.regression_coreset(A, b, 63)
+    values = np.linalg.svd(np.sqrt(double(found.weights))[:, None] * basis(X)[found.indices])[1]
+    np.testing.assert_allclose(found.bound, (values[0] / values[-1]) ** 2, rtol=1e-3)
+    np.testing.assert_allclose((values**2).mean(), 1, rtol=1e-3)
+    assert apps.regression_coreset(0 * A, 0 * b, 63).bound == 1
+
+
 @pytest.mark.parametrize("given", [np.asarray, scipy.sparse.csr_array])
 @pytest.mark.parametrize("dtype", [np.float32, np.complex64])
 def test_truncated_lstsq(given, dtype):

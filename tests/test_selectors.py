@@ -114,6 +114,18 @@ def test_presets_are_ordered_and_auto_beats_pivoted_qr():
     assert best < auto < min(qr, fast)
 
 
+@pytest.mark.parametrize("count", [200, 400])
+@full_precision()
+def test_greedy_pivots_in_rounds_match_one_long_run(x64, monkeypatch, count):
+    """Every column is a candidate in each round. At 400, the last round runs out of them."""
+    F, p = jax.device_put((gaussian(300, 400, dtype=np.float64) / 40, np.full(400, 0.1)))
+    monkeypatch.setattr(jaxcur.linalg.greedy, "_IN_CACHE", 0)
+    in_rounds = greedy_pivots(F, p, count)
+    monkeypatch.setattr(jaxcur.linalg.greedy, "_IN_CACHE", np.inf)
+    np.testing.assert_array_equal(in_rounds[:200], greedy_pivots(F, p, count)[:200])
+    assert len(np.unique(in_rounds)) == count
+
+
 @full_precision()
 def test_greedy_pivots_explain_most_of_a_target(x64):
     F, target = gaussian(9, 25, dtype=np.complex128), gaussian(9, 4, dtype=np.complex128)
