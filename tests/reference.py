@@ -82,7 +82,7 @@ def svd_error(A, rank):
 def optimal_cur(A, rows, cols):
     A = double(A)
     C, R = A[:, np.asarray(cols)], A[np.asarray(rows)]
-    return C @ np.linalg.pinv(C) @ A @ np.linalg.pinv(R) @ R
+    return C @ (np.linalg.pinv(C) @ A @ np.linalg.pinv(R)) @ R
 
 
 def column_error(A, cols):

@@ -10,6 +10,7 @@ from jaxcur.base.checks import as_count, as_key, as_matrix
 from jaxcur.base.pytree import pytree
 from jaxcur.linalg.basics import adjoint, unit_of
 from jaxcur.linalg.orthonormal import Basis, orthonormalize
+from jaxcur.linalg.products import row_products
 from jaxcur.linalg.svd import svd
 from jaxcur.operators import Operator
 from jaxcur.operators.inputs import on_inputs
@@ -67,6 +68,6 @@ def _cca(A: Operator, B: Array, key: Array | None, size: int, center: bool) -> C
         return Basis(Q[1:] * fits, jnp.where(fits, W, 0), rank)
 
     a, b = basis(A.to_dense()), basis(B.astype(jnp.result_type(B, A.dtype)))
-    U, correlations, Vh = svd(a.vectors.conj() @ b.vectors.T)
+    U, correlations, Vh = svd(row_products(a.vectors, b.vectors).conj())
     weights = a.transform.T @ U, b.transform.T @ adjoint(Vh)
     return CanonicalPairs(with_responses(A, B), jnp.minimum(correlations, 1), *weights)._poisoned()

@@ -13,6 +13,7 @@ from jaxcur.base.numerics import epsilon, full_precision
 from jaxcur.base.status import Status, first_trouble, poison, raise_on_failure, status_unless
 from jaxcur.linalg.basics import adjoint, divide, energy
 from jaxcur.linalg.orthonormal import ROUGH, orthonormalize
+from jaxcur.linalg.products import row_products
 from jaxcur.linalg.svd import svd
 from jaxcur.operators import Operator
 from jaxcur.operators.inputs import Matrix, as_input, on_inputs
@@ -63,7 +64,7 @@ def _settled_basis(A: Operator, rank: int, key: Array | None, most: int) -> tupl
         right, _, steps = state
         left = orthonormalize(A.T.coordinates(right), slack=ROUGH).vectors
         image = A.coordinates(left) / A.energies.unit
-        inside = image @ adjoint(right)
+        inside = row_products(image, right)
         U, s, _ = svd(inside)
         # What leaves the subspace, over the gap, bounds the angle. This step then shrinks it.
         residuals = energy(adjoint(U[:, :rank]) @ (image - inside @ right), 1) ** 0.5

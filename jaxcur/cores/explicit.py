@@ -17,6 +17,7 @@ from jaxcur.cores.factors import Factors
 from jaxcur.linalg.basics import adjoint, divide, energy, unit_of
 from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.linalg.pivoting import qr_pivots
+from jaxcur.linalg.products import row_products
 
 _BFLOAT16, _TF32, _BFLOAT16_3X = 2.0**-7, 2.0**-10, 2.0**-15
 
@@ -86,10 +87,10 @@ def _pivoted_basis(X: Array, spanning: Array) -> tuple[Array, Array, Array, Arra
     unit = unit_of(X)
     X /= unit
     outer = orthonormalize(X).vectors
-    small = X @ adjoint(outer)
+    small = row_products(X, outer)
     lengths = lax.stop_gradient(jnp.sqrt(energy(small, 1)))
     order = qr_pivots(divide(lax.stop_gradient(small.T), lengths), len(X))
     inner = orthonormalize(small[order])
     W = inner.transform[:, jnp.argsort(order)]
     gain = jnp.sqrt(energy(lax.stop_gradient(W) * lengths, 1))
-    return spanning @ adjoint(outer) @ adjoint(inner.vectors), W, gain, unit
+    return row_products(spanning, outer) @ adjoint(inner.vectors), W, gain, unit

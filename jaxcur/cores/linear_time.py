@@ -6,7 +6,8 @@ from jax import Array
 from jaxcur.base.pytree import pytree
 from jaxcur.cores.core import Core, Cross, Fit
 from jaxcur.cores.optimal import fit_both, report
-from jaxcur.linalg.basics import adjoint, divide, energy, root, take
+from jaxcur.linalg.basics import divide, energy, root, take
+from jaxcur.linalg.products import row_products
 from jaxcur.linalg.svd import leading_projectors
 from jaxcur.operators.operator import Operator
 
@@ -29,7 +30,7 @@ class LinearTime(Core):
 
         C = Qc.conj() @ (cross.Ct / unit).T * root(squared_scales(columns, cross.cols))
         sampled = take(Qc, cross.rows, 1).conj() * squared_scales(rows, cross.rows)
-        core = leading_projectors(C, rank)[0] @ sampled @ ((cross.R / unit) @ adjoint(Qr))
+        core = leading_projectors(C, rank)[0] @ sampled @ row_products(cross.R / unit, Qr)
         explained = 2 * jnp.vdot(both.core / unit, core).real - energy(core)
         fit = report(A, both._replace(core=core * unit), explained)
         return fit._replace(rank=jnp.minimum(fit.rank, rank))

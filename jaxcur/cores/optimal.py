@@ -12,8 +12,9 @@ from jaxcur.base.pytree import pytree
 from jaxcur.cores.core import ColumnFit, Core, Cross, Fit, real_setting
 from jaxcur.cores.error import reported_error
 from jaxcur.cores.factors import Factors
-from jaxcur.linalg.basics import adjoint, energy, transposed
+from jaxcur.linalg.basics import energy
 from jaxcur.linalg.orthonormal import Basis, orthonormalize
+from jaxcur.linalg.products import row_products, transposed
 from jaxcur.linalg.svd import leading_projectors
 from jaxcur.operators.operator import Operator
 
@@ -40,7 +41,7 @@ def fit_both(A: Operator, cross: Cross, ridge: Array | None = None) -> TwoSidedF
         ColumnFit.of(A, cross.Ct, ridge) if known is None else _reuse(A, cross.Ct, known)
     )
     rows = orthonormalize(cross.R, ridge)
-    return TwoSidedFit(columns, rows, coordinates @ adjoint(rows.vectors))
+    return TwoSidedFit(columns, rows, row_products(coordinates, rows.vectors))
 
 
 @jax.custom_jvp
@@ -73,7 +74,7 @@ class Optimal(Core):
         explained = energy(M)
         if self.ridge is not None:  # the bases are then shorter than orthonormal
             left, right = both.columns.vectors.conj(), both.rows.vectors
-            product = (left @ adjoint(left)) @ M @ (right @ adjoint(right))
+            product = row_products(left, left) @ M @ row_products(right, right)
             explained = 2 * explained - jnp.vdot(M, product).real
         return report(A, both, explained)
 

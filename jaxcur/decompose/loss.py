@@ -11,8 +11,9 @@ from jaxcur.cores.error import misfit
 from jaxcur.cores.optimal import fit_both
 from jaxcur.decompose.cur import Plan, fit_core
 from jaxcur.decompose.result import CUR
-from jaxcur.linalg.basics import adjoint, transposed
+from jaxcur.linalg.basics import adjoint
 from jaxcur.linalg.norms import energy_in_place
+from jaxcur.linalg.products import transposed
 from jaxcur.operators.dense import Dense
 from jaxcur.operators.inputs import Matrix, as_input, on_inputs
 from jaxcur.operators.operator import Operator

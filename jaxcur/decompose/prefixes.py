@@ -20,6 +20,7 @@ from jaxcur.decompose.cur import assemble
 from jaxcur.decompose.result import CUR
 from jaxcur.linalg.basics import adjoint, divide, energy, squared, take
 from jaxcur.linalg.orthonormal import orthonormalize
+from jaxcur.linalg.products import row_products
 from jaxcur.linalg.regression import removal_order
 from jaxcur.operators.inputs import on_inputs
 from jaxcur.operators.operator import Access, Operator
@@ -53,8 +54,8 @@ def at_capacity(
     cross = choice.cross(A)
     both, unit = fit_both(A, cross), A.energies.unit
     Qc, Qr = both.columns.vectors, both.rows.vectors
-    col_order, to_left = _best_first((cross.Ct / unit) @ adjoint(Qc), both.core, reorder)
-    row_order, to_right = _best_first((cross.R / unit) @ adjoint(Qr), both.core.T, reorder)
+    col_order, to_left = _best_first(row_products(cross.Ct / unit, Qc), both.core, reorder)
+    row_order, to_right = _best_first(row_products(cross.R / unit, Qr), both.core.T, reorder)
     core = to_left.conj() @ both.core @ adjoint(to_right)
 
     # A pass over a file is spent on the error only if the tolerance cannot be judged without it.

@@ -39,10 +39,11 @@ from jaxcur.cores.core import ColumnFit
 from jaxcur.cores.factors import Factors
 from jaxcur.decompose.interpolative import Interpolative, coefficients
 from jaxcur.decompose.result import CUR, Info
-from jaxcur.linalg.basics import adjoint, divide, energy, root, take, unit_of
+from jaxcur.linalg.basics import divide, energy, root, take, unit_of
 from jaxcur.linalg.lu import lu_pivots
 from jaxcur.linalg.norms import energies
-from jaxcur.linalg.orthonormal import orthonormalize
+from jaxcur.linalg.orthonormal import gram_root, orthonormalize
+from jaxcur.linalg.products import row_products
 from jaxcur.linalg.regression import forward_selection
 from jaxcur.operators.dense import Dense
 from jaxcur.operators.probes import shrinkage
@@ -216,7 +217,7 @@ class Stream:
         unit, present = unit_of(self.sketch), self.pool_rows >= 0
         seen, probes = self.sketch[:, :-_PROBES].T / unit, self.sketch[:, -_PROBES:] / unit
         candidates = lax.stop_gradient(take(seen, jnp.maximum(self.pool_rows, 0), 1) * present)
-        target = lax.stop_gradient(seen @ adjoint(orthonormalize(seen).vectors))
+        target = lax.stop_gradient(gram_root(seen))
         chosen = forward_selection(candidates, target, self.rank)
         mask = take(present, chosen)
         chosen = jnp.where(mask, chosen, chosen[0])
@@ -239,7 +240,7 @@ class Stream:
             return Interpolative(left, R, None, rows, None, info(left, finite_status(left)))
         Qc, Qr = orthonormalize(self.C.T).vectors, orthonormalize(R).vectors
         within, status = Qc.conj() @ left, _in_range(self.cols, R.shape[1])
-        factors = poison(Factors(Qc.T, within @ (R @ adjoint(Qr)), Qr), status)
+        factors = poison(Factors(Qc.T, within @ row_products(R, Qr), Qr), status)
         col_mask = jnp.ones(len(self.cols), bool)
         return CUR(self.C, R, self.cols, rows, col_mask, mask, factors, info(Qc.T @ within, status))
 

@@ -102,18 +102,6 @@ def diagonal(X: Array) -> Array:
     return lax.slice(X.ravel(), (0,), ((min(X.shape) - 1) * stride + 1,), (stride,)).real
 
 
-def transposed(X: Array) -> Array:
-    """X.T in memory. Folded into a product, a transpose can make XLA copy the other operand."""
-    return lax.optimization_barrier(lax.optimization_barrier(X).T)
-
-
-def skinny_product(X: Array, Y: Array) -> Array:
-    """X @ Y for an X of very few rows. A GPU does it several times quicker as a plain reduction."""
-    return lax.platform_dependent(
-        X, Y, cuda=lambda X, Y: (X[:, :, None] * Y).sum(1), default=jnp.matmul
-    )
-
-
 def rarely(needed: Array, redo: Callable[[Tree], Tree], value: Tree) -> Tree:
     """`redo(value)` if needed, else `value`. Unlike `cond`, it is skipped under vmap too."""
     state = loops.while_loop(

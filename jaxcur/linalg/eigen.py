@@ -7,8 +7,9 @@ from jax import Array
 
 from jaxcur.base import loops
 from jaxcur.base.numerics import epsilon
-from jaxcur.linalg.basics import adjoint, energy
+from jaxcur.linalg.basics import energy
 from jaxcur.linalg.orthonormal import orthonormalize
+from jaxcur.linalg.products import row_products
 from jaxcur.linalg.svd import svd
 
 _GAIN = 7  # the logarithm of the most that one round may stretch a vector
@@ -26,7 +27,7 @@ def leading_eigenvectors(
     def rotated(X: Array, used: Array) -> tuple[Array, ...]:
         Q = orthonormalize(X).vectors
         QB = multiply(Q)
-        _, shifted, rotation = svd((QB + Q) @ adjoint(Q))
+        _, shifted, rotation = svd(row_products(QB + Q, Q))
         values, vectors = shifted - 1, rotation @ Q
         residual = energy((rotation @ QB - values[:, None] * vectors)[:count], 1).max() ** 0.5
         allowed = jnp.maximum(_ANGLE * (values[count - 1] - values[-1]), 100 * epsilon(values))

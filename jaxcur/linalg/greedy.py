@@ -21,10 +21,10 @@ from jaxcur.linalg.basics import (
     even_blocks,
     inner,
     put,
-    skinny_product,
     squared,
     take,
 )
+from jaxcur.linalg.products import row_products, skinny_product
 
 _BLUR = 3e-4  # added to P_jj, relative to its first value, so that rounding cannot win a pick
 _PER_PICK = 16  # candidates, so that a sample lacks a given direction once in e^16 tries
@@ -54,7 +54,7 @@ def greedy_pivots(F: Array, p: Array, count: int, target: Array | None = None) -
     With a `target`, they lower the squared residual of its columns, which share F's coordinates.
     Then p is only noise, and explaining it gains nothing.
     """
-    G = F @ adjoint(F) if target is None else target @ adjoint(target)
+    G = row_products(F, F) if target is None else row_products(target, target)
     worth, n = p if target is None else jnp.zeros_like(p), len(p)
     first = energy(F, 0) + p
     blur = _BLUR * (first + first.mean()) + 1e-30

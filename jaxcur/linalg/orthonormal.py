@@ -13,6 +13,7 @@ from jaxcur.base import loops
 from jaxcur.base.numerics import compiled, epsilon, full_precision
 from jaxcur.linalg.basics import adjoint, diagonal, energy, in_square_units, squared, unit_of
 from jaxcur.linalg.cholesky import correction, inverse_cholesky
+from jaxcur.linalg.products import row_products
 
 TIGHT, ROUGH = 4, 20_000  # values of `slack`: for a result, and for choosing indices
 _MOST_PASSES = 8  # each pass resolves about half of the digits, so four are the most in practice
@@ -52,6 +53,11 @@ def rough_basis(X: Array, ridge: Array | None = None) -> Basis:
     return _orthonormalize(X, ridge, ROUGH)
 
 
+def gram_root(X: Array) -> Array:
+    """A square L with L L^H = X X^H: a few columns that stand for all of X's."""
+    return row_products(X, orthonormalize(X).vectors)
+
+
 def _noise(X: Array) -> float:
     """The rounding error in a combination of X's rows, relative to its coefficients."""
     return epsilon(X) * (1 + math.sqrt(len(X)) / 8)
@@ -72,7 +78,7 @@ def _orthonormalize(X: Array, ridge: Array | None, slack: float) -> Basis:
     shortest = epsilon(X) ** 2 * min(epsilon(X) ** 2, 1e-14)
 
     def another_pass(state: _Progress) -> _Progress:
-        G = state.vectors @ adjoint(state.vectors)
+        G = row_products(state.vectors, state.vectors)
         if ridge is not None:
             G += (ridge * state.transform) @ adjoint(state.transform)
         size = diagonal(G)

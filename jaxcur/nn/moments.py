@@ -12,7 +12,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxcur.base.numerics import full_precision, working_dtype
 from jaxcur.base.pytree import pytree
-from jaxcur.linalg.basics import transposed, unit_of
+from jaxcur.linalg.basics import unit_of
+from jaxcur.linalg.products import transposed
 
 _GRAM_BLOCK = 512
 

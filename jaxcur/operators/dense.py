@@ -13,8 +13,9 @@ from jax import Array, lax
 from jaxcur.base.mapping import may_be_sharded
 from jaxcur.base.numerics import jax_dtype, working_dtype
 from jaxcur.base.pytree import pytree, static
-from jaxcur.linalg.basics import energy, even_blocks, take, transposed
+from jaxcur.linalg.basics import energy, even_blocks, take
 from jaxcur.linalg.norms import Energies, energies, residual_energy
+from jaxcur.linalg.products import transposed
 from jaxcur.linalg.sparse_rows import SparseRows, sum_columns, sum_rows
 from jaxcur.operators.operator import Access, Flippable, Operator, State
 from jaxcur.operators.probes import Misfit

@@ -20,6 +20,7 @@ from jaxcur.linalg.basics import energy, even_blocks, inner, take, unit_of
 from jaxcur.linalg.cross import adaptive_cross
 from jaxcur.linalg.norms import Energies
 from jaxcur.linalg.orthonormal import orthonormalize
+from jaxcur.linalg.products import row_products
 from jaxcur.operators.low_rank import LowRank
 from jaxcur.operators.operator import Access, Flippable, Operator, Source
 from jaxcur.operators.probes import Misfit, Probes
@@ -130,7 +131,7 @@ class _Sampled(Flippable):
         right = (W.T @ Q.conj()) @ R + (0 * Ct).sum()  # so that a NaN in C is seen
         unit = unit_of(right)
         scaled = right / unit
-        by_row = inner(left, (scaled.conj() @ scaled.T) @ left)
+        by_row = inner(left, row_products(scaled, scaled).conj() @ left)
         norms = Energies(unit, jnp.maximum(by_row, 0), energy(scaled, 0))
         return _Crossed(left, right, norms, False, self)
 

@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxcur.base.pytree import pytree, static
 from jaxcur.linalg.norms import Energies
+from jaxcur.linalg.products import row_products
 from jaxcur.operators.operator import Access, Flippable
 
 
@@ -33,7 +34,7 @@ class LowRank(Flippable):
 
     def premultiply(self, X: Array) -> Array:
         first, second = (self.inside, self.basis) if self.flipped else (self.basis, self.inside)
-        return (X @ first.T) @ second
+        return row_products(X, first.conj()) @ second
 
     def known_sketch(self, height: int) -> Array | None:
         return None if self.flipped else self.inside

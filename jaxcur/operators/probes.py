@@ -11,7 +11,8 @@ from jax import Array
 
 from jaxcur.base.noise import random_uniform
 from jaxcur.base.numerics import epsilon
-from jaxcur.linalg.basics import adjoint, divide, energy, even_blocks, put, root
+from jaxcur.linalg.basics import divide, energy, even_blocks, put, root
+from jaxcur.linalg.products import product_energy, row_products
 
 if TYPE_CHECKING:
     from jaxcur.operators.operator import Operator
@@ -33,7 +34,7 @@ class Probes(NamedTuple):
 
     def residuals(self, left: Array, right: Array) -> Array:
         """Unbiased estimates of the squared column norms of A / unit - left.T @ right."""
-        return energy(self.mixed - (self.mixer @ left.T) @ right, 0)
+        return energy(self.mixed - row_products(self.mixer, left.conj()) @ right, 0)
 
     def distances(self, A: Operator, basis: Array, coordinates: Array) -> Array:
         """As `A.distances`, but still good where Pythagoras cancels."""
@@ -85,7 +86,7 @@ def probed_misfit(A: Operator, left: Array, right: Array, count: int) -> Misfit:
     def by_probes(t: Array) -> Array:
         G, GA = A.probes(None, at_once // 2, 2 * t + 1)
         H, HA = A.T.probes(None, at_once // 2, 2 * t + 2)
-        both = compare(GA, G @ left @ right) + compare(HA, H @ right.T @ left.T)
+        both = compare(GA, G @ left @ right) + compare(HA, row_products(H, right.conj()) @ left.T)
         return both / (2 * rounds)
 
     def another(state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -96,6 +97,6 @@ def probed_misfit(A: Operator, left: Array, right: Array, count: int) -> Misfit:
     empty = jnp.zeros((rounds, 2, at_once if exact else at_once // 2), left.real.dtype)
     missed, unexplained = A.repeat(rounds, another, (jnp.int32(0), empty))[1].swapaxes(0, 1)
     # The approximation's own norm is known, so only what it lacks is estimated.
-    known = jnp.vdot(adjoint(left) @ left, right @ adjoint(right)).real
+    known = product_energy(left, right)
     doubt = 0.0 if exact else root(missed.size * missed.var())
     return Misfit(missed.sum(), jnp.maximum(known + unexplained.sum(), 0), doubt)

@@ -8,8 +8,9 @@ from jax import Array, lax
 
 from jaxcur.base.numerics import CANCELS, epsilon, jax_dtype, working_dtype
 from jaxcur.base.pytree import pytree, static
-from jaxcur.linalg.basics import adjoint, rarely, squared, take, transposed, unit_of
+from jaxcur.linalg.basics import rarely, squared, take, unit_of
 from jaxcur.linalg.norms import Energies
+from jaxcur.linalg.products import product_energy, transposed
 from jaxcur.linalg.sparse_rows import SparseRows
 from jaxcur.linalg.triplets import (
     Compressed,
@@ -135,7 +136,7 @@ class _Sparse(Operator):
         """By expanding the square, whose derivative is accurate even where its value cancels."""
         unit, total = self.measured.unit, self.total
         shared = jnp.vdot(right, self.coordinates(left.T) / unit).real
-        missed = total - 2 * shared + jnp.vdot(adjoint(left) @ left, right @ adjoint(right)).real
+        missed = total - 2 * shared + product_energy(left, right)
         fixed, rough, *factors = lax.stop_gradient((self, missed, left, right))
 
         # The zero in the state keeps XLA from hoisting the probes out, and always running them.

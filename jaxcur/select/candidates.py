@@ -9,6 +9,7 @@ from jaxcur.cores.core import ColumnFit
 from jaxcur.linalg.basics import rarely, take
 from jaxcur.linalg.orthonormal import rough_basis
 from jaxcur.linalg.pivoting import qr_pivots
+from jaxcur.linalg.products import row_products
 from jaxcur.operators.operator import Operator
 from jaxcur.sketch.mixing import mix_rows, shortened
 from jaxcur.sketch.projection import Projection
@@ -70,4 +71,4 @@ def rows_facing(
 
     inside, outside = measured(A) if members is None else A.for_rows(members, measured)
     rows = Projection.bounded(inside, outside, min(A.shape))
-    return rows, basis.conj() @ explained.T
+    return rows, row_products(basis, explained).conj()

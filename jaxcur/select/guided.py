@@ -8,8 +8,8 @@ from jax import Array
 from jaxcur.base.mapping import may_be_sharded
 from jaxcur.base.numerics import epsilon
 from jaxcur.base.status import Status, finite_status, status_unless
-from jaxcur.linalg.basics import adjoint, energy, take, unit_of
-from jaxcur.linalg.orthonormal import orthonormalize
+from jaxcur.linalg.basics import energy, take, unit_of
+from jaxcur.linalg.orthonormal import gram_root, orthonormalize
 from jaxcur.linalg.regression import forward_selection
 from jaxcur.operators.dense import Dense
 from jaxcur.operators.operator import Access, Operator
@@ -112,5 +112,5 @@ def _supervised(
     matrix = Dense.of(X)
     inside = matrix.coordinates(row_basis(matrix.T, min(4 * count + 10, *X.shape), key, 1))
     outside = jnp.maximum(energy(X, 0) * (1 - 8 * epsilon(X)) - energy(inside, 0), 0)
-    root = inside @ adjoint(orthonormalize(inside).vectors)
+    root = gram_root(inside)
     return forward_selection(take(inside, allowed, 1), root, count, costs, take(outside, allowed))

@@ -5,9 +5,10 @@ from jax import Array
 
 from jaxcur.base.numerics import epsilon
 from jaxcur.base.pytree import pytree
-from jaxcur.linalg.basics import adjoint, divide, energy, inner
+from jaxcur.linalg.basics import divide, energy, inner
 from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.linalg.pivoting import longest, pivot
+from jaxcur.linalg.products import row_products
 from jaxcur.linalg.svd import svd
 from jaxcur.select.projected import ProjectedSelector
 from jaxcur.sketch.projection import Projection
@@ -31,7 +32,7 @@ class Greedy(ProjectedSelector):
         def drop_in_error(residual: Array, outside: Array) -> Array:
             # Lifting the residual to unit size keeps its fourth powers in range.
             lift = divide(1, energy(residual) + outside.sum())
-            gram = (lift * residual) @ adjoint(residual)
+            gram = row_products(lift * residual, residual)
             explained = jnp.maximum(inner(residual, gram @ residual), 0) + lift * outside * outside
             return divide(explained, longest(residual, outside) + rounding)
 
@@ -47,7 +48,7 @@ class Osinsky(ProjectedSelector):
 
     def pick(self, columns: Projection, count: int) -> Array:
         basis = orthonormalize(columns.inside).vectors
-        _, s, rotation = svd(columns.inside @ adjoint(basis))
+        _, s, rotation = svd(row_products(columns.inside, basis))
         lead = min(count, len(s))
         # The leading singular vectors at unit length, above the rest of A at its true size.
         lengths = jnp.where(jnp.arange(len(s)) < lead, s > epsilon(s) * s[0], s)

@@ -11,8 +11,8 @@ from jaxcur.base.checks import as_count
 from jaxcur.base.numerics import compiled
 from jaxcur.base.pytree import pytree, static
 from jaxcur.cores.core import ColumnFit
-from jaxcur.linalg.basics import adjoint, energy
-from jaxcur.linalg.orthonormal import orthonormalize
+from jaxcur.linalg.basics import energy
+from jaxcur.linalg.orthonormal import gram_root
 from jaxcur.operators.low_rank import LowRank
 from jaxcur.operators.operator import Access, Operator
 from jaxcur.select.candidates import (
@@ -27,7 +27,7 @@ from jaxcur.select.swaps import improve_by_swaps
 from jaxcur.sketch.projection import Projection
 
 
-def _rows_go_first(A: Operator) -> bool:
+def rows_go_first(A: Operator) -> bool:
     """The second side costs less, so it should be the long one. But an array's rows sketch best."""
     m, n = A.shape
     return n > 4 * m and (m <= 1024 or A.access is not Access.ARRAY)
@@ -85,7 +85,7 @@ class ProjectedSelector(Selector):
         columns, _ = self._columns(A, max(count, rank), key)
         cols = _pick(self, columns, count)
         if self.swap_sweeps:
-            target = columns.inside @ adjoint(orthonormalize(columns.inside).vectors)
+            target = gram_root(columns.inside)
             cols = loops.fori_loop(
                 self.swap_sweeps, lambda _, cols: improve_by_swaps(columns, target, cols), cols
             )
@@ -98,7 +98,7 @@ class ProjectedSelector(Selector):
             return super().choose_both(A, n_rows, n_cols, rank, key)
         # With no pass to spare, A is read by rows, and C C^+ A stands for it once C is chosen.
         scarce = A.access is Access.FEW_PASSES
-        if _rows_go_first(A) and not scarce:
+        if rows_go_first(A) and not scarce:
             return self.choose_both(A.T, n_cols, n_rows, rank, key).T
         columns, right = self._columns(A, max(n_rows, n_cols, rank), key)
         cols = leading_first(columns, _pick(self, columns, n_cols))

@@ -15,6 +15,7 @@ from jaxcur.base.pytree import pytree
 from jaxcur.linalg.basics import adjoint, diagonal, energy, take, unit_of
 from jaxcur.linalg.cholesky import whitener
 from jaxcur.linalg.orthonormal import orthonormalize
+from jaxcur.linalg.products import row_products
 from jaxcur.operators.operator import Access, Operator
 from jaxcur.select.sampling import draw
 from jaxcur.select.selector import Selection, Selector, subkey
@@ -98,11 +99,11 @@ class RPQR(Selector):
 
         def extend(factors: list[Array], proposals: Array, thin: Thin) -> tuple[list[Array], Array]:
             def deflated(X: Array) -> Array:
-                return X - (X @ adjoint(factors[0])) @ factors[0]
+                return X - row_products(X, factors[0]) @ factors[0]
 
             E = deflated(A.T.rows(proposals) / unit)
             E /= unit_of(E)
-            accepted = thin(E @ adjoint(E))
+            accepted = thin(row_products(E, E))
             # Once more at unit length, since what is left of a spent column is mostly rounding.
             Q = deflated(orthonormalize(E * accepted[:, None]).vectors)
             Q = orthonormalize(Q * (energy(Q, 1) > 1e-3)[:, None]).vectors

@@ -17,11 +17,13 @@ from jaxcur.cores.core import ColumnFit
 from jaxcur.linalg.basics import energy, take
 from jaxcur.linalg.greedy import greedy_pivots, sample, sample_size
 from jaxcur.linalg.orthonormal import rough_basis
-from jaxcur.operators.operator import Operator
+from jaxcur.operators.operator import Access, Operator
 from jaxcur.select.candidates import leading_first, rows_facing
-from jaxcur.select.projected import ProjectedSelector
+from jaxcur.select.projected import ProjectedSelector, rows_go_first
+from jaxcur.select.selector import Selection
 from jaxcur.sketch.projection import Projection
 
+_LONG = 2**15  # columns: with fewer, choosing rows first can cost more than it saves
 _RIDGE = 3  # times the tail's energy per chosen column; the error varies little from 2 to 10
 _GAP_SHARE = 0.3  # the energies along rough directions overstate the smallest singular values
 
@@ -29,6 +31,14 @@ _GAP_SHARE = 0.3  # the energies along rough directions overstate the smallest s
 @pytree
 class RidgeGreedy(ProjectedSelector):
     """Greedy selection that looks ahead to the columns still to come. It needs no SVD."""
+
+    def choose_columns(self, A: Operator, count: int, rank: int, key: Array | None) -> Selection:
+        """Along the long side of a thin array, it is quicker to choose rows first."""
+        (m, n), size = A.shape, max(count, rank)
+        plain = not (self.exact or self.swap_sweeps) and A.access is Access.ARRAY
+        if plain and size <= m and n > _LONG and rows_go_first(A):
+            return Selection._unweighted(self.choose_both(A, size, count, rank, key).cols, A)
+        return super().choose_columns(A, count, rank, key)
 
     def pick(self, columns: Projection, count: int) -> Array:
         return greedy_pivots(*columns.ridge_projector(_ridge(columns, count)), count)

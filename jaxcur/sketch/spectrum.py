@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 
 from jaxcur.base.numerics import epsilon
@@ -12,7 +11,7 @@ from jaxcur.linalg.basics import energy
 from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.linalg.svd import svd
 from jaxcur.operators.operator import Access, Operator
-from jaxcur.sketch.subspace import row_basis, sketched_svd, svd_within
+from jaxcur.sketch.subspace import row_basis, sketched_svd, svd_within, tall_svd
 
 
 class Spectrum(NamedTuple):
@@ -34,8 +33,8 @@ class Spectrum(NamedTuple):
             return cls.of(A.T, rank, key, exact).T
         if exact or (max(A.shape) <= 8 * width and A.shape[1] <= 2 * width):
             U, s, Vh = svd(A.to_dense())
-        elif A.shape[1] <= 2 * width:  # LAPACK is slow on a long matrix
-            U, s, Vh = svd_within(A, jnp.eye(A.shape[1], dtype=A.dtype), A.shape[1])
+        elif A.shape[1] <= 2 * width:
+            U, s, Vh = tall_svd(A.T.to_dense(), A.shape[1])
         elif A.access is Access.FEW_PASSES:  # half a power step
             U, s, Vh = svd_within(
                 A, orthonormalize(A.coordinates(row_basis(A.T, width, key, 0))).vectors, width

@@ -6,8 +6,9 @@ from jax import Array, lax
 from jaxcur.base.checks import as_count, as_key
 from jaxcur.base.noise import random_uniform
 from jaxcur.base.status import poison, raise_on_failure
-from jaxcur.linalg.basics import adjoint, energy
+from jaxcur.linalg.basics import energy
 from jaxcur.linalg.orthonormal import ROUGH, TIGHT, orthonormalize
+from jaxcur.linalg.products import row_products
 from jaxcur.linalg.svd import SVD, svd
 from jaxcur.operators.inputs import Matrix, as_input, on_inputs
 from jaxcur.operators.operator import Operator
@@ -81,10 +82,15 @@ def sketched_svd(
 def svd_within(A: Operator, right: Array, rank: int) -> SVD:
     """The leading singular triplets of A's projection onto some orthonormal rows."""
     right = completed(right)
-    coordinates = A.T.coordinates(right)
-    left = completed(orthonormalize(coordinates).vectors)
-    U, s, Vh = svd((coordinates @ adjoint(left)).T)
-    return left.T @ U[:, :rank], s[:rank], Vh[:rank] @ right
+    U, s, Vh = tall_svd(A.T.coordinates(right), rank)
+    return U, s, Vh @ right
+
+
+def tall_svd(columns: Array, rank: int) -> SVD:
+    """The leading singular triplets of columns.T. LAPACK alone is slow on a long matrix."""
+    left = completed(orthonormalize(columns).vectors)
+    U, s, Vh = svd(row_products(columns, left).T)
+    return left.T @ U[:, :rank], s[:rank], Vh[:rank]
 
 
 def randomized_svd(
