@@ -41,6 +41,16 @@ def test_the_core_is_optimal_and_the_error_true():
     assert float(d.info.rel_error) == pytest.approx(least, rel=0.02)
 
 
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize("rank", [1, 3])
+def test_a_low_rank_keeps_its_digits_over_equal_entries(rank, wide):
+    A = np.zeros((600_000, 8), np.float32)
+    for j in range(rank):
+        A[:: j + 1, 2 * j : 2 * j + 2] = 0.1, 0.2
+    A = A.T if wide else A
+    assert error(A, jaxcur.cur(A, rank, method="fast")) < 1e-4
+
+
 def test_rows_of_a_tall_array_tie_with_pivoted_qr_on_noise_and_beat_it_on_a_kernel():
     def over_pivoted_qr(A):
         theirs = scipy.linalg.qr(double(A.T), pivoting=True, mode="r")[1][:12]

@@ -1,4 +1,4 @@
-"""Matrix products of shapes that XLA, left to itself, does slowly."""
+"""Matrix products of shapes that XLA, left to itself, does slowly or loosely."""
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,8 @@ from jaxcur.base.numerics import full_precision
 from jaxcur.linalg.basics import adjoint
 
 _LONG, _STRETCH = 2**17, 2**13  # row lengths: that leave a CPU's cache, and that stay well within
+_SHORT = 2**12  # terms that one running sum adds with little loss
+_THIN = 4  # with a narrower factor, a CPU may add all the terms in one running sum
 
 
 def transposed(X: Array) -> Array:
@@ -22,6 +24,16 @@ def skinny_product(X: Array, Y: Array) -> Array:
     return lax.platform_dependent(
         X, Y, cuda=lambda X, Y: (X[:, :, None] * Y).sum(1), default=jnp.matmul
     )
+
+
+def accurate_product(X: Array, Y: Array) -> Array:
+    """X @ Y. A very thin factor is padded, or a long sum could lose most of its digits."""
+    (m, length), n = X.shape, Y.shape[1]
+    if length <= _SHORT or min(m, n) >= _THIN:
+        return X @ Y
+    X = jnp.pad(X, ((0, max(_THIN - m, 0)), (0, 0)))
+    Y = jnp.pad(Y, ((0, 0), (0, max(_THIN - n, 0))))
+    return lax.optimization_barrier(X @ Y)[:m, :n]
 
 
 def row_products(X: Array, Y: Array) -> Array:
@@ -37,7 +49,7 @@ def product_energy(left: Array, right: Array) -> Array:
 
 
 def _at_once(X: Array, Y: Array) -> Array:
-    return X @ adjoint(Y)
+    return accurate_product(X, adjoint(Y))
 
 
 def _in_stretches(X: Array, Y: Array) -> Array:

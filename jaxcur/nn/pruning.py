@@ -21,7 +21,7 @@ from jaxcur.base.checks import as_count
 from jaxcur.base.numerics import epsilon, full_precision
 from jaxcur.base.pytree import pytree
 from jaxcur.base.status import Status, finite_status, poison, raise_on_failure, status_unless
-from jaxcur.linalg.basics import diagonal, divide, energy, root, take, unit_of
+from jaxcur.linalg.basics import diagonal, divide, energy, inner, root, take, unit_of
 from jaxcur.linalg.cholesky import whitener
 from jaxcur.linalg.regression import backward_elimination
 from jaxcur.nn.matrix import as_weight
@@ -152,8 +152,8 @@ def refit(moments: Moments, w_out: Array, ranked: Array, bias: bool) -> Pruned:
     change = dropped.at[ranked].set(-folded)
 
     mean = moments.mean * layer.lengths
-    total = jnp.vdot(layer.W, layer.G @ layer.W) + bias * energy(mean @ layer.W)
-    rel_error = root(divide(jnp.maximum(jnp.vdot(change, layer.G @ change), 0), total))
+    total = inner(layer.W, layer.G @ layer.W).sum() + bias * energy(mean @ layer.W)
+    rel_error = root(divide(jnp.maximum(inner(change, layer.G @ change).sum(), 0), total))
     weight = take(w_out, ranked) + folded * (take(layer.lengths, ranked) * layer.unit)[:, None]
     offset = bias * (mean @ change) * moments.unit * layer.unit
 

@@ -15,7 +15,7 @@ from jaxcur.base.numerics import jax_dtype, working_dtype
 from jaxcur.base.pytree import pytree, static
 from jaxcur.linalg.basics import energy, even_blocks, take
 from jaxcur.linalg.norms import Energies, energies, residual_energy
-from jaxcur.linalg.products import transposed
+from jaxcur.linalg.products import accurate_product, transposed
 from jaxcur.linalg.sparse_rows import SparseRows, sum_columns, sum_rows
 from jaxcur.operators.operator import Access, Flippable, Operator, State
 from jaxcur.operators.probes import Misfit
@@ -108,7 +108,9 @@ class Dense(Flippable):
 
     def _times(self, X: Array) -> Array:
         X = X.astype(self.dtype)
-        return transposed(self.array @ transposed(X)) if self.flipped else X @ self.array
+        if self.flipped:
+            return transposed(accurate_product(self.array, transposed(X)))
+        return accurate_product(X, self.array)
 
     def premultiply_sparse(self, S: SparseRows, then: Array | None = None) -> Array:
         def by_product() -> Array:

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxcur.base.numerics import CANCELS, epsilon, jax_dtype, working_dtype
 from jaxcur.base.pytree import pytree, static
-from jaxcur.linalg.basics import rarely, squared, take, unit_of
+from jaxcur.linalg.basics import inner, rarely, squared, take, unit_of
 from jaxcur.linalg.norms import Energies
 from jaxcur.linalg.products import product_energy, transposed
 from jaxcur.linalg.sparse_rows import SparseRows
@@ -135,7 +135,7 @@ class _Sparse(Operator):
     def misfit(self, left: Array, right: Array, *, thorough: bool) -> Misfit:
         """By expanding the square, whose derivative is accurate even where its value cancels."""
         unit, total = self.measured.unit, self.total
-        shared = jnp.vdot(right, self.coordinates(left.T) / unit).real
+        shared = inner(right, self.coordinates(left.T) / unit).sum()
         missed = total - 2 * shared + product_energy(left, right)
         fixed, rough, *factors = lax.stop_gradient((self, missed, left, right))
 
