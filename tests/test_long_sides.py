@@ -19,6 +19,7 @@ from scipy.spatial.distance import cdist
 
 import jaxcur
 from jaxcur.base.numerics import full_precision
+from jaxcur.linalg.norms import energies
 from jaxcur.linalg.products import row_products
 
 LONG = 2**17 + 9001
@@ -31,6 +32,13 @@ def test_row_products_and_their_derivative(x64):
     value, change = jax.jit(lambda *both: jax.jvp(row_products, *both))((X, Y), (dX, dY))
     np.testing.assert_allclose(value, X @ Y.conj().T, atol=1e-8)
     np.testing.assert_allclose(change, dX @ Y.conj().T + X @ dY.conj().T, atol=1e-8)
+
+
+@pytest.mark.parametrize("shape", [(2111, 2003), (61, LONG), (17, 16_411), (LONG, 31)])
+def test_column_norms_by_strips(shape):
+    A = gaussian(*shape, dtype=np.complex64) * 1e25
+    unit, _, columns = map(double, jax.jit(energies)(A))
+    np.testing.assert_allclose(columns * unit**2, (abs(double(A)) ** 2).sum(0), rtol=1e-5)
 
 
 def test_the_core_is_optimal_and_the_error_true():

@@ -25,7 +25,8 @@ def squared(x: Array) -> Array:
     return (x * x.conj()).real
 
 
-def _column_sums(X: Array) -> Array:
+def column_sums(X: Array) -> Array:
+    """X.sum(0), at any width."""
     return _wide_sums(X) if X.ndim == 2 and X.shape[1] > WIDE else X.sum(0)
 
 
@@ -43,12 +44,12 @@ _wide_sums.defjvps(lambda change, *_: change.sum(0))
 
 def energy(X: Array, axis: int | None = None) -> Array:
     """The sum of |X|^2."""
-    return _column_sums(squared(X)) if axis == 0 else squared(X).sum(axis)
+    return column_sums(squared(X)) if axis == 0 else squared(X).sum(axis)
 
 
 def inner(X: Array, Y: Array) -> Array:
     """The real part of the inner product of two vectors, or of matching columns."""
-    return _column_sums((X.conj() * Y).real)
+    return column_sums((X.conj() * Y).real)
 
 
 def divide(top: ArrayLike, bottom: Array) -> Array:

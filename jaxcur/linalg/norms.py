@@ -11,7 +11,9 @@ from jax import Array, lax
 from jaxcur.base import loops
 from jaxcur.base.mapping import may_be_sharded
 from jaxcur.base.numerics import full_precision
-from jaxcur.linalg.basics import WIDE, energy, even_blocks, rarely, squared, unit_of
+from jaxcur.linalg.basics import WIDE, column_sums, energy, even_blocks, rarely, squared, unit_of
+
+_LARGE, _STRIP = 2**22, 2**17  # numbers: that leave the cache, and that stay well within
 
 
 class Energies(NamedTuple):
@@ -62,18 +64,23 @@ def _column_energies(A: Array, scale: Array) -> Array:
     def at_once(A: Array) -> Array:
         return energy_in_place(A * scale, 0)
 
-    def of_few(rows: Array) -> Array:
-        return sum((squared(row * scale) for row in rows), jnp.zeros_like(A[0].real))
-
     def in_order(A: Array) -> Array:
+        """Each step adds eight strips of rows to one that stays in the cache."""
+        steps = max(m // (8 * max(_STRIP // n, 1)), 1)
+        height = m // (8 * steps)
+
         def add(i: Array, total: Array) -> Array:
-            rows = lax.dynamic_slice_in_dim(A, 8 * i, 8, allow_negative_indices=False)
-            return total + of_few(rows)
+            for start in ((8 * i + j) * height for j in range(8)):
+                strip = lax.dynamic_slice_in_dim(A, start, height, allow_negative_indices=False)
+                total += squared(strip * scale)
+            return total
 
-        return loops.fori_loop(len(A) // 8, add, of_few(A[len(A) // 8 * 8 :]))
+        total = loops.fori_loop(steps, add, jnp.zeros((height, n), scale.dtype))
+        return column_sums(total) + at_once(A[8 * steps * height :])
 
-    # A CPU would walk down each column of a wide A. A loop over rows would gather a sharded one.
-    if A.shape[1] <= WIDE or len(A) < 16 or may_be_sharded():
+    # A CPU would walk down each column of a large A. A loop over rows would gather a sharded one.
+    m, n = A.shape
+    if (n <= WIDE and A.size <= _LARGE) or m < 16 or may_be_sharded():
         return at_once(A)
     return lax.platform_dependent(A, cpu=in_order, default=at_once)
 
