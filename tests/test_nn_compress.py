@@ -10,8 +10,6 @@ from reference import gaussian, low_rank, relative_error
 
 from jaxcur import nn
 from jaxcur.nn.calibration import held_back_mask
-from jaxcur.nn.program import Program
-from jaxcur.nn.structure import find_linears
 
 # The other tests of `compress` use these shapes too, so that the same compiled programs serve.
 WIDTH, UNITS = 8, 48

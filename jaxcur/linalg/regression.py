@@ -2,12 +2,14 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcur.base import xla
 from jaxcur.base.numerics import adjoint, epsilon, even_blocks, safe_divide, scale_of, squared_norm
 from jaxcur.base.xla import argmax, diagonal, put, take
+from jaxcur.linalg.cholesky import whitener
 from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.linalg.pivoting import pivot
 from jaxcur.linalg.random import random_uniform
@@ -125,3 +127,27 @@ def backward_elimination(P: Array, W: Array) -> tuple[Array, Array]:
     start: tuple[Array, ...] = P, W, jnp.ones_like(P, bool, shape=n)
     order, costs = xla.scan(remove_panel, start, length=panels)[1]
     return order.ravel()[:n], costs.ravel()[:n]
+
+
+def block_elimination(P: Array, W: Array, blocks: Array) -> tuple[Array, Array]:
+    """As `backward_elimination`, for columns that must go together.
+
+    `blocks`, of shape (groups, count, size), lists the columns of each block. The groups take
+    turns to lose a block. Returns each group's blocks in order of removal, and each round's cost.
+    """
+    groups, count, _ = blocks.shape
+
+    def remove(state: tuple[Array, ...], group: Array) -> tuple[tuple[Array, ...], list[Array]]:
+        P, W, present = state
+        own = take(blocks, group)
+        Z = jax.vmap(whitener)(P[own[:, :, None], own[:, None, :]])
+        V = Z @ take(W, own)
+        costs = jnp.fmin(squared_norm(V.reshape(count, -1), 1), jnp.finfo(P.dtype).max / 2)
+        j = argmax(jnp.where(take(present, group), -costs, -jnp.inf))
+        U = take(Z, j) @ take(P, take(own, j))
+        state = P - U.T @ U, W - U.T @ take(V, j), present.at[group, j].set(False)
+        return state, [j, take(costs, j)]
+
+    start: tuple[Array, ...] = P, W, jnp.ones((groups, count), bool)
+    order, costs = xla.scan(remove, start, jnp.tile(jnp.arange(groups), count))[1]
+    return order.reshape(count, groups).T, costs.reshape(count, groups).sum(1)

@@ -43,13 +43,13 @@ def share_budget(
             low = exponent
 
     # The minimisers jump with the multiplier, so some budget is left over. It is spent greedily.
-    while True:
-        raised = [(i, [*picks[:i], pick + 1, *picks[i + 1 :]]) for i, pick in enumerate(picks)]
-        gains = [
-            (-np.diff(layers[i].losses)[picks[i]] / np.diff(layers[i].sizes)[picks[i]], trial)
-            for i, trial in raised
-            if trial[i] < len(layers[i].counts) and total_size(counts(trial)) <= budget
-        ]
-        if not gains:
-            return counts(picks)
-        picks = max(gains)[1]
+    gains = [-np.diff(layer.losses) / np.maximum(np.diff(layer.sizes), 1) for layer in layers]
+    growing = {i for i, pick in enumerate(picks) if pick < len(gains[i])}
+    while growing:
+        i = max(sorted(growing), key=lambda i: gains[i][picks[i]])
+        picks[i] += 1
+        too_large = total_size(counts(picks)) > budget
+        picks[i] -= too_large
+        if too_large or picks[i] == len(gains[i]):
+            growing.remove(i)
+    return counts(picks)

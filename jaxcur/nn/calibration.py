@@ -1,117 +1,181 @@
-"""Running a model on calibration data, to learn each layer's inputs and its effect on the output.
+"""Reading the calibration batches, and telling which of their samples count.
 
-An example is one entry along the first axis of a batch. About one in eight examples of the first
-batches is held back from the fit, and the result is measured on those. They are masked out rather
-than cut out, so that `apply` sees only the batches that it was given.
+An example is one entry along the first axis of a batch. Some examples are held back from the fit,
+and the result is measured on those. Like padding, they are masked out rather than cut out, so that
+`apply` sees only the batches that it was given.
 """
 
-import functools
+from __future__ import annotations
+
+import collections
+import dataclasses
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jaxcur.base.numerics import scale_of, squared_norm, working_dtype
-from jaxcur.base.programs import jit
-from jaxcur.base.xla import full_precision
-from jaxcur.linalg.random import random_uniform
 from jaxcur.nn.arguments import copy_batch
 from jaxcur.nn.model import Model
-from jaxcur.nn.moments import Moments
 from jaxcur.nn.program import Program
-from jaxcur.nn.routes import Route
-from jaxcur.nn.structure import find_linears
+from jaxcur.nn.structure import Layer, Product, Structure
+from jaxcur.nn.widths import Widths
 
-# The numbers of samples and of batches that are enough for each purpose.
-_FOR_SENSITIVITIES, _FOR_VERIFICATION = (1000, 32), (4000, 128)
+Mask = str | Callable[[Any], Any] | None
+
+_FOR_VERIFICATION = 1000  # samples, or at most this many batches:
+_MOST_HELD_BACK = 32
+_MOST_BATCHES = 1024
+
+
+class Trace:
+    """The model's program for batches of one shape, and what was found in it."""
+
+    def __init__(self, model: Model, batch: Any):
+        self.program = _traced(model, batch)
+        self.structure = Structure(self.program)
+        self.widths = Widths(self.structure)
+        seen: dict[int, int] = collections.Counter()
+        self.keys: dict[int, tuple[int, int]] = {}  # the same for a product in all the traces
+        for position, product in self.widths.products.items():
+            origin = [] if isinstance(product, Layer) else self.widths.sums[position][0].origins
+            weight = origin[0].sources[0].weight if origin else product.weight.weight  # type: ignore[attr-defined]
+            self.keys[position], seen[weight] = (weight, seen[weight]), seen[weight] + 1
+        self.products = {key: self.widths.products[p] for p, key in self.keys.items()}
+
+    def bytes_of(self, value: int) -> int:
+        return math.prod(self.program.shapes[value]) * self.program.dtypes[value].itemsize
+
+    @property
+    def samples(self) -> float:
+        """The number of samples that a typical layer gets from a batch."""
+        layouts = (layer.layout for layer in self.structure.layers.values())
+        return max(np.median([math.prod(x.shape) / x.width for x in layouts] or [1]), 1)
+
+    @property
+    def bytes_held(self) -> int:
+        """The most memory that a batch's activations take as they wait before a product."""
+        changes = np.zeros(len(self.program.steps) + 2, int)
+        for value in self.program.varying:
+            first, last = (
+                self.program.maker.get(value, -1),
+                max(self.program.readers[value], default=-1),
+            )
+            if first < last:
+                changes[[first + 1, last + 1]] += self.bytes_of(value), -self.bytes_of(value)
+        return int(np.cumsum(changes)[list(self.keys)].max(initial=1))
+
+
+@dataclasses.dataclass(eq=False)
+class Batch:
+    """One batch.
+
+    Attributes:
+        valid: false on padding. Its first axis runs over the examples.
+        held_back: true for the examples that the fit must not see.
+    """
+
+    data: Any
+    trace: Trace
+    valid: np.ndarray
+    held_back: np.ndarray
+
+    @property
+    def state(self) -> dict[int, Any]:
+        """The values with which its program starts."""
+        program = self.trace.program
+        return dict(
+            zip(program.inputs[program.n_weights :], jax.tree.leaves(self.data), strict=True)
+        )
+
+    def mask(self, held_back: bool | None) -> np.ndarray:
+        """Return the tokens that are held back, those that are not, or with None all of them."""
+        chosen = np.ones_like(self.held_back) if held_back is None else self.held_back == held_back
+        return self.valid & np.expand_dims(chosen, tuple(range(1, self.valid.ndim)))
+
+    def rows(self, product: Product, held_back: bool | None, at_tap: bool = False) -> np.ndarray:
+        """Return which samples of a product's input, or of its tap, belong to `mask(held_back)`."""
+        layout = product.tap_layout if at_tap else product.layout
+        value = product.tap if at_tap or layout.patches else product.input
+        shape = self.trace.program.shapes[value]
+        summed = product.summed_axes[not at_tap]
+        mask = spread(self.mask(held_back), [1 if a in summed else n for a, n in enumerate(shape)])
+        return layout.mask(np.broadcast_to(mask, layout.shape if layout.patches else shape))
 
 
 class Calibration:
-    """Calibration batches that are read once. Copies of the first ones are stored.
+    """Calibration batches, which are read once.
+
+    If their activations would take more than `max_bytes`, a uniform sample of them is kept.
 
     Attributes:
-        stored: the first batches.
-        held_back: for each of them, a mask of the examples that the fit must not see.
-        epsilon: the machine epsilon of the least precise floats in the forward pass.
+        first: the first batch.
+        fitted: the batches that the fit sees, in whole or in part.
+        checked: those on which the result is measured.
     """
 
-    def __init__(self, model: Model, data: Any):
+    def __init__(self, model: Model, data: Any, mask: Mask):
         single = hasattr(data, "shape") or isinstance(data, Mapping)
-        self._model, self._unread = model, map(copy_batch, [data] if single else data)
-        self.stored = list(itertools.islice(self._unread, 1))
-        if not self.stored:
+        self._model, self._mask, self._traces = model, mask, dict[Any, Trace]()
+        self._unread = iter([data] if single else data)
+        if not (first := list(itertools.islice(self._unread, 1))):
             raise ValueError("calibration holds no batches.")
-        program = _trace(model, self.stored[0])
-        self.epsilon = program.epsilon
+        self.first = self._batch(*self._copied(first[0]))
 
-        inputs = (layer.input for layer in find_linears(program).values())
-        samples = [math.prod(program.shapes[i]) / max(program.shapes[i][a], 1) for i, a in inputs]
-        per_batch = max(np.median(samples or [1]), 1)
-        self._for_sensitivities, wanted = (
-            min(math.ceil(enough / per_batch), most)
-            for enough, most in (_FOR_SENSITIVITIES, _FOR_VERIFICATION)
-        )
-        self.stored += itertools.islice(self._unread, wanted - 1)
+    def read(self, max_bytes: int, bar: Callable[..., Iterable[Any]]) -> None:
+        """Read the other batches, and choose the examples to hold back."""
+        # Both the original model's activations and the compressed one's are held.
+        capacity = min(max(max_bytes // (2 * self.first.trace.bytes_held), 1), _MOST_BATCHES)
+        kept, random = {0: (0, self.first.data, self.first.valid)}, np.random.default_rng(0)
+        for i, batch in enumerate(bar(self._unread, "reading"), 1):
+            if (slot := i if i < capacity else int(random.integers(i + 1))) < capacity:
+                kept[slot] = i, *self._copied(batch)  # This is reservoir sampling (Vitter, 1985).
+        batches = [self._batch(*rest) for _, *rest in sorted(kept.values(), key=lambda x: x[0])]
+        batches = [batch for batch in batches if batch.valid.any()]
+        if not batches:
+            raise ValueError("The mask marks all of the calibration data as padding.")
 
-        ends = np.cumsum([_count_examples(batch) for batch in self.stored])
-        self.held_back = np.split(held_back_mask(ends[-1]), ends[:-1])
-        self._inputs = jax.jit(self._layer_inputs, static_argnums=2)
+        wanted = min(math.ceil(_FOR_VERIFICATION / self.first.trace.samples), _MOST_HELD_BACK)
+        if len(batches) >= 8:  # Whole batches are held back, so that fewer need to be run.
+            for i in np.flatnonzero(held_back_mask(len(batches)))[:wanted]:
+                batches[i].held_back[:] = True
+        else:
+            ends = np.cumsum([len(batch.valid) for batch in batches[: 4 * wanted]])
+            for batch, mask in zip(
+                batches, np.split(held_back_mask(ends[-1]), ends[:-1]), strict=False
+            ):
+                batch.held_back = mask
+        self.batches = batches
+        self.fitted = [batch for batch in batches if batch.mask(held_back=False).any()] or batches
+        self.checked = [batch for batch in batches if batch.mask(held_back=True).any()]
 
-    def batches(self) -> Iterator[tuple[Any, np.ndarray]]:
-        """Yield every batch, with the mask of its held-back examples."""
-        yield from zip(self.stored, self.held_back, strict=True)
-        yield from ((batch, np.zeros(1, bool)) for batch in self._unread)
+    def _copied(self, batch: Any) -> tuple[Any, np.ndarray]:
+        data, mask = copy_batch(batch), self._mask
+        if mask is None and isinstance(batch, Mapping) and "attention_mask" in batch:
+            mask = "attention_mask" if np.ndim(batch["attention_mask"]) == 2 else None
+        largest: Any = max(jax.tree.leaves(data), key=np.size, default=0)
+        if mask is None:
+            return data, np.ones(max(len(largest), 1) if np.ndim(largest) else 1, bool)
+        if isinstance(mask, str) and not (isinstance(batch, Mapping) and mask in batch):
+            raise ValueError(f"mask={mask!r}, but a batch is not a dict with that key.")
+        valid = np.array(batch[mask] if isinstance(mask, str) else mask(batch))
+        shapes = [np.shape(leaf)[: valid.ndim] for leaf in jax.tree.leaves(data)]
+        if not (valid.ndim and valid.shape in shapes and np.isin(valid, (0, 1)).all()):
+            raise ValueError(
+                "The mask must be true or 1 on real tokens and false or 0 on padding, with the "
+                f"leading axes of an array in the batch. It is {valid.dtype} {valid.shape}."
+            )
+        return data, valid.astype(bool)
 
-    def inputs(self, routes: Sequence[Route], batch: Any) -> list[Array]:
-        """Return the input of each layer of the original model, with the features last."""
-        return self._inputs(self._model.weights, batch, tuple(route.weight for route in routes))
-
-    def _layer_inputs(self, weights: list[Array], batch: Any, layers: Sequence[int]) -> list[Array]:
-        program = Program(self._model.call, weights, batch)
-        linears, values = find_linears(program), program.run(weights, batch, {})
-        inputs = (linears[layer].input for layer in layers)
-        return [jnp.moveaxis(values[value], axis, -1) for value, axis in inputs]
-
-    def accumulate(self, routes: list[Route], batches: Iterable[tuple[Any, np.ndarray]]) -> None:
-        """Give each route the moments of its input, from one pass over `self.batches()`."""
-        for batch, held_back in batches:
-            for route, x in zip(routes, self.inputs(routes, batch), strict=True):
-                used = ~_spread(held_back, x.shape[:-1], default=False)
-                moments = route.moments or Moments.init(x.shape[-1], x.dtype)
-                route.moments = jax.block_until_ready(moments.update(x, used))
-                route.samples += math.prod(x.shape[:-1])
-        for route in routes:
-            if route.moments and not np.isfinite(route.moments.scaled_covariance).all():
-                raise ValueError(f"The input to {self._model.name(route)} holds NaN or Inf.")
-
-    def sensitivities(self, routes: list[Route], errors: np.ndarray) -> np.ndarray:
-        """Return the squared change in the model's output per mean squared error of each layer.
-
-        Each layer in turn gets noise whose mean squared norm is its entry of `errors`.
-        """
-
-        @jit
-        def perturbed(weights: list[Array], batch: Any, errors: Array) -> list[Array]:
-            program = Program(self._model.call, weights, batch)
-            linears, hooks = find_linears(program), {}
-            for route, error in zip(routes, errors, strict=True):
-                variance = error / route.shape[1 - route.in_axis]
-                hooks[linears[route.last].output] = functools.partial(_add_noise, variance)
-            values = program.run(weights, batch, hooks)
-            return [values[value] for value in program.outputs]
-
-        weights, changes = self._model.weights, np.zeros(len(errors))
-        for batch in self.stored[: self._for_sensitivities]:
-            exact = perturbed(weights, batch, 0 * errors)
-            for i, one_layer in enumerate(np.diag(errors)):
-                changes[i] += distance(perturbed(weights, batch, one_layer), exact) ** 2
-        return changes / np.maximum(errors, np.finfo(float).tiny)
+    def _batch(self, data: Any, valid: np.ndarray) -> Batch:
+        leaves, tree = jax.tree.flatten(data)
+        signature = tree, *map(jax.typeof, leaves)
+        if signature not in self._traces:
+            self._traces[signature] = Trace(self._model, data)
+        return Batch(data, self._traces[signature], valid, np.zeros(len(valid), bool))
 
 
 def held_back_mask(count: int) -> np.ndarray:
@@ -120,65 +184,50 @@ def held_back_mask(count: int) -> np.ndarray:
     return (np.arange(count) * (math.sqrt(5) - 1) / 2 + 0.2) % 1 < 1 / 8
 
 
-def distance(first: Any, second: Any, examples: np.ndarray | None = None) -> float:
-    """Return the Euclidean distance between the floats of two outputs.
+def spread(mask: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """Turn a mask of examples, or of their tokens, into one that broadcasts to `shape`.
 
-    Equal entries contribute nothing, even if they are infinite. If `second` is None, this is the
-    norm of the finite entries of `first`. `examples` is a mask of those to include.
+    Its axes are matched by their lengths, alone or merged. An axis that is one shorter holds
+    predictions of the next token. If the tokens have no axis, an example counts if any of them do.
     """
-    firsts, norms = jax.tree.leaves(first), []
-    seconds = [None] * len(firsts) if second is None else jax.tree.leaves(second)
-    for a, b in zip(firsts, seconds, strict=True):
-        if jnp.issubdtype(jnp.result_type(a), jnp.floating) and np.size(a):
-            mask = _spread(np.ones(1, bool) if examples is None else examples, np.shape(a), True)
-            scale, norm = _scaled_distance(a, b, jnp.asarray(mask))
-            norms.append(float(scale) * float(norm))
-    return math.hypot(*norms)
+    for candidate in _forms(mask):
+        for axes in _matchings(candidate.shape, shape):
+            ordered = candidate.transpose(np.argsort(axes))
+            return ordered.reshape([n if a in axes else 1 for a, n in enumerate(shape)])
+    examples = mask.reshape(len(mask), -1).any(1)
+    for axis, length in enumerate(shape):
+        if length % len(examples) == 0:  # The model has merged the examples with something else.
+            merged = np.repeat(examples, length // len(examples))
+            return merged.reshape([n if a == axis else 1 for a, n in enumerate(shape)])
+    return np.full([1] * len(shape), examples.any())
 
 
-@jit
-@full_precision()
-def _scaled_distance(a: Array, b: Array | None, mask: Array) -> tuple[Array, Array]:
-    b = jnp.where(jnp.isinf(a), a, 0) if b is None else b
-    difference = jnp.where(mask & (a != b), a.astype(working_dtype(a.dtype)) - b, 0)
-    scale = scale_of(difference)
-    return scale, jnp.sqrt(squared_norm(difference / scale))
+def _forms(mask: np.ndarray) -> Iterator[np.ndarray]:
+    yield from (mask.squeeze(), mask.ravel())
+    if mask.ndim > 1:
+        shifted = mask[..., 1:] & mask[..., :-1]
+        yield from (shifted.squeeze(), shifted.ravel())
+        yield from _forms(mask.any(-1))
 
 
-def _spread(examples: np.ndarray, shape: tuple[int, ...], default: bool) -> np.ndarray:
-    """Turn a mask of examples into one that broadcasts to `shape`.
-
-    The examples run along the first axis whose length is their number or, if the model has merged
-    them with tokens, a multiple of it. If there is no such axis, the mask is `default` throughout.
-    """
-    count = len(examples)
-    if count == 1:
-        return examples.reshape(())
-    axes = [axis for axis, size in enumerate(shape) if size % count == 0]
-    if not axes:
-        return np.array(default)
-    axis = min(axes, key=lambda axis: shape[axis] != count)
-    others = [other for other in range(len(shape)) if other != axis]
-    return np.expand_dims(np.repeat(examples, shape[axis] // count), others)
+def _matchings(wanted: Sequence[int], shape: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    """Yield the ways to place axes of these lengths. Heads precede tokens, so later axes win."""
+    options = [[axis for axis, n in enumerate(shape) if n == length] for length in wanted]
+    options[1:] = [axes[::-1] for axes in options[1:]]
+    return (axes for axes in itertools.product(*options) if len(set(axes)) == len(axes))
 
 
-def _count_examples(batch: Any) -> int:
-    largest: Any = max(jax.tree.leaves(batch), key=np.size, default=0)
-    return max(len(largest), 1) if np.ndim(largest) else 1
-
-
-def _add_noise(variance: Array, x: Array) -> Array:
-    noise = random_uniform(None, 6, x.shape, variance.dtype) * jnp.sqrt(3 * variance)
-    return (x + noise).astype(x.dtype)
-
-
-def _trace(model: Model, batch: Any) -> Program:
+def _traced(model: Model, batch: Any) -> Program:
     """Trace the model. An error about shapes gains the names of the weights that it may concern."""
     try:
-        return Program(model.call, model.weights, batch)
+        program = Program(model.call, model.weights, batch)
     except TypeError as error:
         sizes = set(map(int, re.findall(r"\d+", str(error))))
         pairs = zip(model.names, model.weights, strict=True)
         suspects = sorted(pairs, key=lambda pair: -len(sizes & set(pair[1].shape)))[:4]
         listed = ", ".join(f"{name} {weight.shape}" for name, weight in suspects)
-        raise ValueError(f"apply fails on the first batch: {error} See {listed}.") from error
+        raise ValueError(f"apply fails on a calibration batch: {error} See {listed}.") from error
+    if not any(map(program.is_float, program.outputs)):
+        dtypes = ", ".join(str(program.dtypes[value]) for value in program.outputs)
+        raise TypeError(f"apply must return real floats, such as logits, got {dtypes or None}.")
+    return program

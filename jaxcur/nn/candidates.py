@@ -1,137 +1,195 @@
 """Deciding which layers of a model can be narrowed or factored, and why the others cannot."""
 
-import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+import collections
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
+from jaxcur.nn.calibration import Trace
+from jaxcur.nn.factoring import Factoring, Refactoring
+from jaxcur.nn.model import Model
+from jaxcur.nn.narrowing import LayerNarrowing, PairNarrowing
+from jaxcur.nn.rescaling import Comparison
+from jaxcur.nn.routes import Dimension, Route
+from jaxcur.nn.structure import Layer, Structure
+from jaxcur.nn.widths import Width
 
-from jaxcur.nn.calibration import distance
-from jaxcur.nn.model import Model, is_weight
-from jaxcur.nn.program import Program
-from jaxcur.nn.routes import Factoring, Fit, Narrowing, Refactoring, Route
-from jaxcur.nn.structure import Linear, find_linears
+Group = tuple[Dimension, ...]
+"""Dimensions that must have one count."""
 
-# Standard deviations and means over a layer divide by these powers of its width. The division may
-# come before or after the bias.
-_WIDTH_POWERS = (0.5, 0), (0.5, 0.5), (1, 0), (1, 1)
+_FEW = 4  # Up to this many alike layers that fail together are each tried alone.
+_FIXED_IN_CODE = "apply depends on their number"
 
 
 def routes_without_data(model: Model) -> list[Route]:
     """Return a factoring for every free matrix, since nothing shows how each is used."""
     dense = model.free - {i for factors in model.factored.values() for i in factors}
-    routes: list[Route] = [
-        Factoring(i, 0, model.shapes[i].shape)
+    routes = [
+        Factoring(model.names[i], 0, [i], 0, model.shapes[i].shape)
         for i in sorted(dense)
         if model.shapes[i].ndim == 2 and model.shapes[i].size
     ]
-    return _shrinking(model, [*routes, *_refactorings(model, None)])
+    return [*_shrinking(model, [*routes, *_refactorings(model, None)])]
 
 
-def traced_routes(model: Model, batch: Any, narrow: bool) -> list[Route]:
-    """Return a narrowing for each hidden layer and a factoring for the others, in program order."""
-    output = jax.eval_shape(model.call, model.shapes, batch)
-    if not any(map(is_weight, jax.tree.leaves(output))):
-        raise TypeError(f"apply must return real floats, such as logits, got {output}.")
-    model.reasons.update(dict.fromkeys(model.tied & model.free, "it is tied"))
-    free = model.free - model.tied - {i for factors in model.factored.values() for i in factors}
-    linears = find_linears(Program(model.call, model.weights, batch))
-    layers = [layer for layer in linears.values() if layer.weight in free]
+class Candidates:
+    """The ways in which a traced model can shrink.
 
-    narrowings = (
-        Narrowing(i, axis, model.shapes[i].shape, bias if bias in free else None, producers)
-        for i, bias, axis, _, _, producers in layers
-        if narrow and producers and all(producer in free for producer, _ in producers)
-    )
-    routes = _accepted(model, narrowings, batch, "apply depends on the number of its units")
-    narrowed = {member for route in routes for member in route.members}
-    factorings = [
-        *(
-            Factoring(i, axis, model.shapes[i].shape)
-            for i, _, axis, *_ in layers
-            if i not in narrowed
-        ),
-        *_refactorings(model, linears),
-    ]
-    routes += _accepted(model, factorings, batch, "apply does not multiply it with @")
-    return sorted(routes, key=lambda route: list(linears).index(route.weight))
+    Attributes:
+        routes: a narrowing for each product that allows one and a factoring for other layers, in
+            program order.
+        groups: their dimensions.
+        notes: by the position of a product, why some of its sums stay whole.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        trace: Trace,
+        comparison: Comparison,
+        narrow: bool,
+        factor: bool,
+        bar: Callable[..., Iterable[Any]],
+    ):
+        structure, widths, self._bar = trace.structure, trace.widths, bar
+        self._model, self._widths, self._comparison = model, widths, comparison
+        model.reasons.update(dict.fromkeys(model.tied & model.free, "it is tied"))
+        free = model.free - model.tied - {i for parts in model.factored.values() for i in parts}
+        self.groups = self._accepted_widths(widths.among(free) if narrow else [])
+        accepted = {width for group in self.groups for width in group}
+
+        self.routes: list[Route] = []
+        for position, product in widths.products.items():
+            sums = [each for each in widths.sums[position] if each.width in accepted]
+            shape = structure.graph.shape(product.rows)
+            if sums and isinstance(product, Layer):
+                name = model.names[product.weight.weight] + product.weight.label
+                bias = product.bias if product.bias and product.bias.weight in free else None
+                self.routes.append(LayerNarrowing(name, position, product, sums, shape, bias))
+            elif sums:
+                part = max(sums[0].origins[0].sources, key=lambda p: model.shapes[p.weight].size)
+                name = model.names[part.weight] + part.label
+                self.routes.append(PairNarrowing(name, position, product, sums, shape))
+
+        unchanged = free - {i for width in accepted for i in width.members}
+        layers = {layer.weight.weight: layer for layer in structure.layers.values()}
+        factorings = [
+            Factoring(model.names[i], layer.position, [i], layer.in_axis, model.shapes[i].shape)
+            for i, layer in layers.items()
+            if i in unchanged and layer.in_axis is not None
+        ]
+        if factor:
+            factorings = self._accepted_factorings([*factorings, *_refactorings(model, layers)])
+            self.routes = sorted([*self.routes, *factorings], key=lambda route: route.position)
+            self.groups += [(route,) for route in factorings]
+        self._explain(structure, accepted, free, narrow)
+
+    def _accepted_widths(self, widths: list[Width]) -> list[Group]:
+        """Return the widths at which the user's code still computes the same function."""
+
+        def works(groups: list[Any]) -> bool:
+            # One unit fewer reveals code that needs a divisible width. Half of the units reveal a
+            # constant that depends on the width even in half precision. Neighbours differ, to
+            # reveal code that takes one layer's width for all.
+            def counts(shift: int) -> Iterator[tuple[Width, int]]:
+                for i, group in enumerate(groups, shift):
+                    yield from ((w, w.full - 1 if i % 2 else w.full // 2) for w in group)
+
+            return all(self._comparison.rescalings(dict(counts(i))) is not None for i in (0, 1))
+
+        if works(alone := [(width,) for width in widths]):
+            return [*alone]
+        accepted: list[Any] = []
+        failed = []
+        for alike in self._bar(by_role(self._model, widths), "finding layers"):
+            passed = _passing([(width,) for width in alike], works)
+            accepted += passed
+            failed += [] if passed else [alike]
+        # Some code needs equal widths: in a block's keys and values, or in all its blocks.
+        for first, second in itertools.combinations(list(failed), 2):
+            same = (len(first), first[0].full) == (len(second), second[0].full)
+            pairs = list(zip(first, second, strict=False))
+            if same and first in failed and second in failed and works(pairs):
+                accepted += pairs
+                failed = [alike for alike in failed if alike not in (first, second)]
+        return accepted + [tuple(alike) for alike in failed if alike[1:] and works([alike])]
+
+    def _accepted_factorings(self, candidates: Iterable[Factoring]) -> list[Factoring]:
+        def works(routes: list[Factoring]) -> bool:
+            return bool(self._comparison.runs({route: route.full - 1 for route in routes}))
+
+        routes = _shrinking(self._model, candidates)
+        if not routes or works(routes):
+            return routes
+        passed = [r for alike in by_role(self._model, routes) for r in _passing(alike, works)]
+        for route in set(routes) - set(passed):
+            self._model.reasons[route.members[0]] = "apply does not multiply it with @"
+        return passed
+
+    def _explain(
+        self, structure: Structure, accepted: set[Any], free: set[int], narrow: bool
+    ) -> None:
+        """Record why sums stay whole, and so why the weights that run along them do."""
+        self.notes: dict[int, str] = {}
+        by_index: dict[int, str] = {}
+        for position in structure.graph.summed if narrow else ():
+            causes = {
+                i: f"its width is kept, as {c}" for i, c in self._widths.obstacles[position].items()
+            }
+            for each in self._widths.sums[position]:
+                if each.width not in accepted:
+                    allowed = free.issuperset(each.width.members)
+                    cause = _FIXED_IN_CODE if allowed else "one of their weights must not change"
+                    causes[each.width.index] = f"its {each.kind} are kept, as {cause}"
+                    self.notes[position] = causes[each.width.index]
+            by_index |= causes
+        for i in self._model.free:
+            causes = (by_index[index] for index in structure.graph.of(i) if index in by_index)
+            cause = "; ".join(dict.fromkeys(filter(None, [self._model.reasons.get(i), *causes])))
+            if not structure.uses[i]:
+                cause = "apply does not use it"
+            self._model.explanations[i] = cause
 
 
-def _refactorings(model: Model, linears: Mapping[int, Linear] | None) -> Iterator[Route]:
+def by_role(model: Model, dimensions: Iterable[Any]) -> list[list[Any]]:
+    """Group the dimensions that play the same part in different blocks, by names and shapes."""
+    roles = collections.defaultdict(list)
+    for dimension in dimensions:
+        names = [re.sub(r"\d+", "", model.names[i]) for i in dimension.members]
+        shapes = [model.shapes[i].shape for i in dimension.members]
+        role = dimension.role if isinstance(dimension, Width) else None
+        roles[dimension.full, role, *sorted(zip(names, shapes, strict=True))].append(dimension)
+    return list(roles.values())
+
+
+def _passing(alike: list[Any], works: Callable[[list[Any]], bool]) -> list[Any]:
+    """Return those that work, in a number of traces that seldom grows with the model's depth."""
+    if works(alike):
+        return alike
+    if len(alike) == 1 or (len(alike) > _FEW and not (works(alike[:1]) or works(alike[-1:]))):
+        return []
+    return [each for each in alike if works([each])]
+
+
+def _refactorings(model: Model, layers: Mapping[int, Layer] | None) -> Iterator[Factoring]:
     """Yield a route for each `CURMatrix`. With a trace, it must be the weight of one product."""
-    for factors in model.factored.values():
+    for name, factors in model.factored.items():
         if len(factors) != 3 or not model.free - model.tied >= set(factors):
             continue
         left, core, right = (model.shapes[i].shape for i in factors)
-        first, in_axis = factors[0], 0
-        if linears is not None:
-            if not linears.keys() >= set(factors):
+        first, in_axis, position = factors[0], 0, 0
+        if layers is not None:
+            if not layers.keys() >= set(factors):
                 continue
-            first = min(factors, key=list(linears).index)
-            in_axis = linears[first].in_axis
+            first = min(factors, key=lambda i: layers[i].position)
+            in_axis, position = layers[first].in_axis or 0, layers[first].position
         if len(core) == 2 and first == factors[2 * in_axis]:
-            yield Refactoring(first, in_axis, (left[0], right[1]), factors, min(core))
+            yield Refactoring(name, position, factors, in_axis, (left[0], right[1]), min(core))
 
 
-def _shrinking(model: Model, routes: Iterable[Route]) -> list[Route]:
-    """Return the routes that have a count at which the layer is smaller."""
+def _shrinking(model: Model, routes: Iterable[Factoring]) -> list[Factoring]:
+    """Return the routes that have a rank at which the layer is smaller."""
     routes = list(routes)
-    model.reasons.update((route.weight, "it would grow") for route in routes if route.full == 1)
+    model.reasons.update((route.members[0], "it would grow") for route in routes if route.full == 1)
     return [route for route in routes if route.full > 1]
-
-
-def _accepted(model: Model, candidates: Iterable[Route], batch: Any, reason: str) -> list[Route]:
-    """Return the routes after which the user's code still runs, and computes the same function."""
-
-    def signatures(routes: list[Route]) -> list[tuple[Any, Any] | None]:
-        # One unit fewer reveals code that needs a divisible width. Half of the units reveal a
-        # constant that is computed from the width, even if it is rounded to half precision.
-        near, far = {r: r.full - 1 for r in routes}, {r: r.full // 2 for r in routes}
-        return [_signature(model, counts, batch) for counts in (near, far)]
-
-    routes, original = _shrinking(model, candidates), _signature(model, {}, batch)
-    if not routes or signatures(routes) == [original] * 2:
-        return routes
-    accepted = []
-    for route in routes:
-        found = signatures([route])
-        same_shapes = all(each and original and each[0] == original[0] for each in found)
-        if found == [original] * 2:
-            accepted.append(route)
-        elif same_shapes and (rescaled := _with_width_powers(model, route, batch)):
-            accepted.append(rescaled)
-        else:
-            model.reasons[route.weight] = reason
-    return accepted
-
-
-def _signature(model: Model, counts: Mapping[Route, int], batch: Any) -> tuple[Any, Any] | None:
-    """Return the output shapes and scalar constants of the trace at these counts, if it runs."""
-    try:
-        program = Program(model.call, model.resized(counts), batch)
-    except Exception:  # Each framework has its own errors for a parameter that it rejects.
-        return None
-    scalars = (x for x in program.constants.values() if np.ndim(x) == 0)
-    numbers = {repr(x) for x in scalars if jnp.issubdtype(jnp.result_type(x), jnp.number)}
-    return [program.shapes[value] for value in program.outputs], numbers
-
-
-def _with_width_powers(model: Model, route: Route, batch: Any) -> Route | None:
-    """Return a narrowing that makes up for code such as x @ w / sqrt(len(w)), if there is one.
-
-    Removing units whose outgoing weights are zero should not change the output. A rescaling is
-    accepted if it cancels most of the change that the user's code makes. Rounding leaves the rest.
-    """
-    if not isinstance(route, Narrowing):
-        return None
-    count = route.full // 2
-    fit = Fit(np.arange(count), 0.0, route.matrix(model.weights).at[count:].set(0))
-    expected = model.forward(model.substituted({route: fit}), batch)
-
-    def change(route: Route) -> float:
-        return distance(model.forward(model.compressed({route: fit}), batch), expected)
-
-    best = min((dataclasses.replace(route, width_powers=p) for p in _WIDTH_POWERS), key=change)
-    return best if change(best) < change(route) / 4 else None

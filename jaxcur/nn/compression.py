@@ -2,25 +2,31 @@
 
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-import numpy as np
 from tqdm import tqdm
 
 from jaxcur.base.checks import as_count, check_non_negative
-from jaxcur.nn.budget import Choices, share_budget
-from jaxcur.nn.calibration import Calibration
-from jaxcur.nn.candidates import routes_without_data, traced_routes
+from jaxcur.nn.allocation import Allocator, allowed_counts, by_dimension, equalised
+from jaxcur.nn.calibration import Calibration, Mask
+from jaxcur.nn.candidates import Candidates, Group, routes_without_data
+from jaxcur.nn.factoring import Factoring
 from jaxcur.nn.model import Model
-from jaxcur.nn.report import LayerReport, Report
-from jaxcur.nn.routes import Fit, Route
-from jaxcur.nn.verification import verify, with_small_errors_measured
+from jaxcur.nn.narrowing import Narrowing
+from jaxcur.nn.parts import Weights
+from jaxcur.nn.passes import Passes
+from jaxcur.nn.removal import remove_dropped
+from jaxcur.nn.report import Report
+from jaxcur.nn.rescaling import Comparison
+from jaxcur.nn.routes import Counts, Route
+from jaxcur.nn.statistics import as_dense
+from jaxcur.nn.summary import check_reachable, layer_reports
+from jaxcur.nn.verification import compare
 
 Params = TypeVar("Params")
 
 _MAX_ERROR_WITHOUT_DATA = 0.02
-_TINY = np.finfo(float).tiny
 
 
 def compress(
@@ -31,14 +37,20 @@ def compress(
     *,
     only: str | None = None,
     keep: str | None = None,
+    mask: Mask = None,
     narrow: bool = True,
+    factor: bool = True,
+    equal_widths: bool = False,
+    multiple_of: int = 1,
     max_error: float | None = None,
+    max_bytes: int = 2**30,
     progress: bool = True,
 ) -> tuple[Params, Report]:
     """Shrink a model to a budget, changing its output as little as possible.
 
-    Hidden layers lose units, as in `prune_neurons`. Other weights may become a `CURMatrix`. The
-    layers are found by tracing `apply`. The result is then run on calibration examples that were
+    Layers lose hidden units, channels, heads and the dimensions of heads, and stay dense. Other
+    weights may become a `CURMatrix`. The layers are found by tracing `apply`, and fitted in order,
+    so that each corrects those before it. The result is then run on calibration examples that were
     held back from the fit, and any layer whose change `apply` does not follow is left as it was.
 
     Args:
@@ -50,8 +62,14 @@ def compress(
         only: a regular expression. Only parameters whose names, such as "blocks/0/kernel", contain
             a match are compressed and counted by the budget.
         keep: a regular expression for parameters that are counted but must stay as they are.
+        mask: a key of each batch, or a function of it, that gives false or 0 on padding. By default
+            it is a batch's "attention_mask", if it has one of shape (examples, tokens).
         narrow: false to factor hidden layers too, which loses more but gives cores to train.
+        factor: false to make no `CURMatrix`, so that every weight stays an array.
+        equal_widths: give the same size to layers whose names differ only in their digits.
+        multiple_of: a number that divides each new width and rank, though not a number of heads.
         max_error: the largest relative error of any layer. Without calibration it defaults to 0.02.
+        max_bytes: the memory for activations. If the batches need more, a sample of them is used.
         progress: whether to draw progress bars on stderr.
 
     Returns:
@@ -75,44 +93,104 @@ def compress(
     if (apply is None) != (calibration is None):
         raise TypeError("apply and calibration go together: give both, or neither.")
     check_non_negative(max_error, "max_error")
+    multiple_of, max_bytes = as_count(multiple_of, "multiple_of"), as_count(max_bytes, "max_bytes")
     model = Model(params, apply, only, keep)
     size = model.size({})
     limit = _as_limit(budget, size)
 
-    def bar(items: Iterable[Any], description: str, total: int | None = None) -> Any:
-        return tqdm(items, description, total, leave=False, disable=not progress)
+    def bar(items: Iterable[Any], description: str) -> Any:
+        return tqdm(items, description, leave=False, disable=not progress)
 
     if calibration is None:
-        data, routes = None, routes_without_data(model)
+        routes, notes, comparison = routes_without_data(model) if factor else [], {}, None
+        groups: list[Group] = [tuple(route.dimensions) for route in routes]
         max_error = _MAX_ERROR_WITHOUT_DATA if max_error is None else max_error
+        advice = " Pass apply and calibration, which allow far more."
     else:
-        data = Calibration(model, calibration)
-        routes = traced_routes(model, data.stored[0], narrow)
-    _check_reachable(model, dict.fromkeys(routes, 1), limit)
-    if data and routes:
-        total = len(calibration) if isinstance(calibration, list | tuple) else None
-        data.accumulate(routes, bar(data.batches(), "calibrating", total))
-    curves = {r: r.error_curves(model.weights, limit / size) for r in bar(routes, "measuring")}
-    choices = _choices(model, data, curves, limit / size, max_error)
+        data, advice = Calibration(model, calibration, mask), ""
+        comparison = Comparison(model, data.first)
+        found = Candidates(model, data.first.trace, comparison, narrow, factor, bar)
+        routes, groups, notes = found.routes, found.groups, found.notes
+    groups = equalised(model, groups) if equal_widths else groups
+    options = {group: allowed_counts(group, multiple_of) for group in groups}
+    least = by_dimension({group: counts[0] for group, counts in options.items()})
+    check_reachable(model, routes, least, limit, "", "")
 
-    output_error = None
+    if calibration is None:
+        measured = []
+        curves = {
+            route: route.survey(model.weights, None, None, 1) for route in bar(routes, "ranking")
+        }
+    else:
+        data.read(max_bytes, bar)
+        passes = Passes(data, routes, bar)
+        metrics = passes.metrics(model.weights, isotropic=max_error is not None)
+        measured = list(metrics)
+        curves = passes.survey(model.weights, metrics, limit / size)
+    allocator = Allocator(model, options, curves, measured, max_error)
+
+    condition, error = "" if max_error is None else f" with max_error={max_error}", None
     while True:
-        counts = _allocate(model, choices, limit, max_error, calibrated=bool(data))
-        fits = {route: route.fit(model.weights, counts[route]) for route in bar(counts, "fitting")}
-        if not data:
+        check_reachable(model, routes, allocator.least, limit, condition, advice)
+        counts = allocator.allocate(limit)
+        if calibration is None:
+            padded = Weights(model.weights)
+            shrinking = [route for route in routes if route.shrinks(counts)]
+            fits = {route: route.fit(padded, counts, []) for route in bar(shrinking, "fitting")}
+        else:
+            padded, fits = passes.fit(model.weights, counts)
+        too_far = [r for r in fits if max_error is not None and fits[r].rel_error > max_error]
+        for route in too_far:
+            allocator.tighten(route, counts, max_error / fits[route].rel_error)  # type: ignore[operator]
+        if too_far:
+            continue
+        weights = _shrunk(padded, routes, counts, comparison)
+        if calibration is None:
             break
-        output_error, broken = verify(model, data, fits)
-        if not broken:
-            fits = with_small_errors_measured(model, data, routes, fits)
-            break
-        for route in broken:
-            del choices[route]
-            model.reasons[route.weight] = f"apply computes something else once it is {route.name}"
+        error, agrees = compare(model, data, passes, padded, weights, bar) if fits else (0.0, True)
 
-    layers = _layer_reports(model, list(choices), counts, fits)
-    return model.tree(model.compressed(fits)), Report(
-        layers, size, model.size(counts), output_error
-    )
+        def fails_alone(group: Group) -> bool:
+            own = {dimension: counts[dimension] for dimension in group if dimension in counts}  # noqa: B023
+            alone = _shrunk(padded, routes, own, comparison)  # noqa: B023
+            return bool(own) and not compare(model, data, passes, padded, alone, bar)[1]  # noqa: B023
+
+        # A discrepancy that no single layer causes, such as rounding, is part of the measured error.
+        broken = (
+            []
+            if agrees
+            else list(filter(fails_alone, bar(list(allocator.choices), "tracing a fault")))
+        )
+        if not broken:
+            if not math.isfinite(error):
+                names = ", ".join(route.name for route in fits)
+                raise ValueError(
+                    f"apply fails or gives NaN or Inf once {names} are all compressed."
+                )
+            break
+        for group in broken:
+            del allocator.choices[group]
+            for route in (route for route in routes if set(route.dimensions) & set(group)):
+                notes[route.position] = f"apply computes something else once it is {route.kind}"
+
+    assert weights is not None
+    layers = layer_reports(model, routes, counts, fits, notes)
+    return model.tree(weights), Report(layers, size, model.size(counts), error)
+
+
+def _shrunk(
+    padded: list[Any], routes: list[Route], counts: Counts, comparison: Comparison | None
+) -> list[Any] | None:
+    """Return the weights at their final shapes, or None if the model's code cannot take those."""
+    weights, rescalings = Weights(padded), comparison.rescalings(counts) if comparison else []
+    if rescalings is None:
+        return None
+    for part, ratio in rescalings:
+        part.write(weights, as_dense(part.read(weights)) * ratio)
+    remove_dropped(weights, (route for route in routes if isinstance(route, Narrowing)), counts)
+    for route in routes:
+        if isinstance(route, Factoring) and route in counts:
+            route.shrink(weights)
+    return list(weights)
 
 
 def _as_limit(budget: Any, size: int) -> int:
@@ -121,110 +199,3 @@ def _as_limit(budget: Any, size: int) -> int:
     if not (isinstance(budget, numbers.Real) and 0 < float(budget) <= 1):
         raise ValueError(f"budget must be an integer, or a float in (0, 1], got {budget!r}.")
     return math.floor(float(budget) * size + 1e-6)
-
-
-def _check_reachable(
-    model: Model, least: Mapping[Route, int], limit: int, condition: str = "", advice: str = ""
-) -> None:
-    """Raise an error that names the largest weights if the least counts exceed the budget."""
-    if model.size(least) <= limit:
-        return
-    groups = model.by_name(model.counted)
-    sizes = {name: model.size(least, weights) for name, weights in groups.items()}
-    largest = sorted(sizes, key=lambda name: -sizes[name])[:4]
-    listed = ", ".join(f"{name} ({sizes[name]:,})" for name in largest)
-    kept = _kept_reports(model, list(least), least)
-    reasons = "".join(f" {name} is kept: {kept[name].note}." for name in largest if name in kept)
-    raise ValueError(
-        f"A budget of {limit:,} parameters cannot be met{condition}: the least is "
-        f"{model.size(least):,}. Most of that is in {listed}.{reasons}{advice}"
-    )
-
-
-def _choices(
-    model: Model,
-    data: Calibration | None,
-    curves: Mapping[Route, np.ndarray],
-    fraction: float,
-    max_error: float | None,
-) -> dict[Route, Choices]:
-    """Convert each layer's error curves to predicted errors in the model's output."""
-    if data and curves:
-        typical = [max(c[int(fraction * r.full)], 1e-3 * c[0]) for r, (_, c) in curves.items()]
-        sensitivities = data.sensitivities(list(curves), np.array(typical))
-    else:
-        sensitivities = np.array([1 / max(curve[0], _TINY) for _, curve in curves.values()])
-
-    choices = {}
-    for (route, (errors, penalised)), sensitivity in zip(
-        curves.items(), sensitivities, strict=True
-    ):
-        if not np.isfinite(sensitivity):
-            raise ValueError(f"apply gives NaN or Inf, at least once {model.name(route)} changes.")
-        counts = route.counts()
-        if max_error is not None:
-            counts = counts[errors[counts] <= max_error**2 * errors[0]]
-        sizes = np.array([model.size({route: count}, route.members) for count in counts], float)
-        # The error is taken relative to the remaining signal, because a layer that passes nothing
-        # ruins all the layers after it.
-        signal = np.maximum(1 - penalised[counts] / max(penalised[0], _TINY), 1e-6)
-        choices[route] = Choices(counts, sizes, sensitivity * penalised[counts] / signal)
-    return choices
-
-
-def _allocate(
-    model: Model,
-    choices: Mapping[Route, Choices],
-    limit: int,
-    max_error: float | None,
-    calibrated: bool,
-) -> dict[Route, int]:
-    """Return the count of each layer that is to shrink."""
-    condition = "" if max_error is None else f" with max_error={max_error}"
-    advice = "" if calibrated else " Pass apply and calibration, which allow far more."
-    least = {route: layer.counts[0] for route, layer in choices.items()}
-    _check_reachable(model, least, limit, condition, advice)
-
-    def by_route(counts: list[int]) -> dict[Route, int]:
-        return {route: n for route, n in zip(choices, counts, strict=True) if n < route.full}
-
-    counts = by_route(share_budget([*choices.values()], lambda n: model.size(by_route(n)), limit))
-    for route, count in counts.items():
-        if route.moments:
-            if route.samples <= count:
-                raise ValueError(
-                    f"{model.name(route)} saw {route.samples} calibration samples, too few to keep "
-                    f"{count} units. Give it more than that, and if you can several times more."
-                )
-            # The fit needs more samples than units, and it does not see those held back.
-            counts[route] = max(min(count, int(route.moments.count) - 1), 1)
-    return counts
-
-
-def _layer_reports(
-    model: Model, routes: list[Route], counts: Mapping[Route, int], fits: Mapping[Route, Fit]
-) -> dict[str, LayerReport]:
-    reports = {}
-    for route in routes:
-        name = model.name(route)
-        sizes = model.size({}, route.members), model.size(counts, route.members)
-        if fit := fits.get(route):
-            reports[name] = LayerReport(name, route.name, *sizes, fit.rel_error, fit.indices)
-        else:
-            note = "other layers shrink at less cost"
-            reports[name] = LayerReport(name, "kept", *sizes, note=note)
-    return reports | _kept_reports(model, routes, counts)
-
-
-def _kept_reports(
-    model: Model, routes: list[Route], counts: Mapping[Route, int]
-) -> dict[str, LayerReport]:
-    """Report the counted matrices that belong to none of the routes."""
-    others = model.counted - {member for route in routes for member in route.members}
-    reports = {}
-    for name, weights in model.by_name(i for i in others if model.shapes[i].ndim >= 2).items():
-        reasons = (model.reasons[i] for i in weights if i in model.reasons)
-        sizes = model.size({}, weights), model.size(counts, weights)
-        note = next(reasons, "not the weight of one product")
-        reports[name] = LayerReport(name, "kept", *sizes, note=note)
-    return reports

@@ -1,93 +1,124 @@
-"""Factoring a weight through its own columns: x @ W ~ (x @ W[:, cols]) @ T.
+"""Lowering the rank of a weight, which then becomes a `CURMatrix`."""
 
-With L^T L the second moment of x, this is a column interpolative decomposition of L W. T is
-unconstrained, because confining it to the span of some rows of W loses several times as much. An
-(m, n) weight costs O(m^2 (m + n)) operations.
-"""
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any
 
-import functools
-from typing import NamedTuple
-
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxcur.base.numerics import (
-    real_dot,
-    safe_divide,
-    safe_sqrt,
-    scale_of,
-    squared_norm,
-    working_dtype,
-)
-from jaxcur.base.programs import jit
-from jaxcur.base.xla import diagonal, full_precision, take
-from jaxcur.decompose.selection import select_columns
-from jaxcur.linalg.cholesky import whitener
-from jaxcur.linalg.orthonormal import orthonormalize
+from jaxcur.nn.weighted_id import factor
 from jaxcur.nn.matrix import CURMatrix
 from jaxcur.nn.moments import Moments
+from jaxcur.nn.parts import Weights
+from jaxcur.nn.routes import Counts, Curves, Dimension, Fit, Route, Samples
+from jaxcur.nn.statistics import as_dense, measured_error, moments_of
 
-_RIDGE = 0.05  # It multiplies a typical input's mean square and the inputs per sample.
 
-
-class Factored(NamedTuple):
-    """A factored weight, and the errors of its truncations.
+@dataclasses.dataclass(eq=False)
+class Factoring(Route):
+    """Replace a dense weight by a `CURMatrix`. The route is its own dimension, the rank.
 
     Attributes:
-        matrix: the approximation, in the dtype of the weight.
-        cols: (rank,), the selected columns, most useful first.
-        errors: (rank + 1,). Entry k is the mean squared output error on the samples with k columns.
-        penalised_errors: the same with the ridge term, which allows for inputs not yet seen.
-        rel_error: the relative output error of `matrix` on the samples.
+        members: the position of the weight, in a list.
+        in_axis: its axis that is summed over.
+        shape: its shape.
     """
 
-    matrix: CURMatrix
-    cols: Array
-    errors: Array
-    penalised_errors: Array
-    rel_error: Array
+    kind = "factored"
+    members: list[int]
+    in_axis: int
+    shape: tuple[int, ...]
+
+    @property
+    def dimensions(self) -> list[Dimension]:
+        return [self]
+
+    @property
+    def shares(self) -> dict[int, float]:
+        return dict.fromkeys(self.members, 1.0)
+
+    @property
+    def full(self) -> int:
+        """The least rank k that saves nothing: k (m + n + k) >= m n."""
+        m, n = self.shape
+        return (math.isqrt((m + n) ** 2 + 4 * (m * n - 1)) - m - n) // 2 + 1
+
+    def size(self, weight: int, size: int, count: int) -> int:
+        return count * (sum(self.shape) + count)
+
+    def resize(self, shapes: list[Any], count: int) -> None:
+        dtype = shapes[self.members[0]].dtype
+        factors = (jax.ShapeDtypeStruct(shape, dtype) for shape in self._factor_shapes(count))
+        self._assign(shapes, CURMatrix(*factors))  # type: ignore[arg-type]
+
+    def unknowns(self, counts: Counts) -> int:
+        return counts[self]
+
+    def survey(
+        self, weights: list[Array], inputs: Moments | None, metric: Array | None, fraction: float
+    ) -> list[Curves]:
+        factored = factor(self._matrix(weights), inputs, self.full - 1, self.full - 1)
+        errors, losses = (np.append(np.asarray(x, float), 0) for x in factored[2:4])
+        if metric is not None:
+            losses *= np.square(np.asarray(metric, float)).sum() / len(metric)
+        return [Curves(errors, losses)]
+
+    def fit(self, weights: Weights, counts: Counts, batches: Iterable[Samples]) -> Fit:
+        W, rank, dtype = self._matrix(weights), counts[self], weights[self.members[0]].dtype
+        inputs = moments_of(batches)
+        factored = factor(W, inputs, self.full - 1, rank)
+        padded = factored.matrix.astype(dtype)
+        error = measured_error(batches, W, padded, 0) if inputs else float(factored.rel_error)
+        self._substitute(weights, self._oriented(padded))
+        parts = zip(jax.tree.leaves(self._oriented(padded)), self._factor_shapes(rank), strict=True)
+        self._result = CURMatrix(*(jnp.asarray(np.asarray(x)[:m, :n]) for x, (m, n) in parts))
+        return Fit(np.sort(np.asarray(factored.cols)[:rank]), error)
+
+    def shrink(self, weights: list[Any]) -> None:
+        """Put in the factors of the last fit."""
+        self._assign(weights, self._result)
+
+    def _factor_shapes(self, rank: int) -> list[tuple[int, int]]:
+        return [(self.shape[0], rank), (rank, rank), (rank, self.shape[1])]
+
+    def _oriented(self, matrix: Any) -> Any:
+        """Transpose from the model's layout to (inputs, outputs), or back."""
+        return matrix.T if self.in_axis else matrix
+
+    def _matrix(self, weights: list[Array]) -> Array:
+        return self._oriented(weights[self.members[0]])
+
+    def _substitute(self, weights: list[Any], matrix: CURMatrix) -> None:
+        weights[self.members[0]] = as_dense(matrix).astype(matrix.dtype)
+
+    def _assign(self, target: list[Any], matrix: CURMatrix) -> None:
+        target[self.members[0]] = matrix
 
 
-@functools.partial(jit, static_argnames="rank")
-@full_precision()
-def factor(weight: Array, inputs: Moments | None, rank: int) -> Factored:
-    """Factor an (inputs, outputs) weight. Without `inputs`, their second moment is the identity."""
-    W = weight.astype(working_dtype(weight.dtype))
-    scale = scale_of(W)
-    W /= scale
-    LW = W if inputs is None else _regularised_root(inputs) @ W
-    cols = select_columns(LW, rank).indices
-    basis = orthonormalize(take(LW, cols, 1).T)
-    C, T = (basis.transform @ take(W, cols, 1).T).T, basis.vectors @ LW
-    left, right = orthonormalize(C.T).vectors, orthonormalize(T).vectors
-    matrix = CURMatrix(left.T, (left @ C) @ (T @ right.T) * scale, right).astype(weight.dtype)
-    penalised = _tail_sums(squared_norm(T, 1), squared_norm(LW - basis.vectors.T @ T))
+@dataclasses.dataclass(eq=False)
+class Refactoring(Factoring):
+    """Lower the rank of a weight that is already a `CURMatrix`, whose factors are the members."""
 
-    def moment_times(X: Array) -> Array:
-        return X if inputs is None else inputs.scaled_second(centred=False) @ X
+    rank: int
 
-    # With k columns, the residual is E + C[:, k:] T[k:]. Expanding its squared norm about E, and
-    # not about W, keeps the digits of small errors.
-    E, MC = W - C @ T, moment_times(C)
-    cross = (C.T @ MC) * (T @ T.T)
-    increments = 2 * real_dot(E.T @ MC, T.T) + diagonal(cross) + 2 * jnp.triu(cross, 1).sum(1)
-    errors = jnp.maximum(_tail_sums(increments, real_dot(E, moment_times(E)).sum()), 0)
+    @property
+    def full(self) -> int:
+        return self.rank
 
-    E = W - matrix.astype(W.dtype).to_dense() / scale  # This includes the rounding of the factors.
-    rel_error = safe_sqrt(
-        safe_divide(jnp.maximum(real_dot(E, moment_times(E)).sum(), 0), errors[0])
-    )
-    scale = scale if inputs is None else scale * inputs.scale
-    return Factored(matrix, cols, errors * scale**2, penalised * scale**2, rel_error)
+    def size(self, weight: int, size: int, count: int) -> int:
+        return math.prod(self._factor_shapes(count)[self.members.index(weight)])
 
+    def _matrix(self, weights: list[Array]) -> Array:
+        return self._oriented(as_dense(CURMatrix(*(weights[i] for i in self.members))))
 
-def _tail_sums(terms: Array, last: Array) -> Array:
-    return jnp.cumsum(jnp.append(terms, last)[::-1])[::-1]
+    def _substitute(self, weights: list[Any], matrix: CURMatrix) -> None:
+        for i, part in zip(self.members, jax.tree.leaves(matrix), strict=True):
+            weights[i] = jnp.pad(part, [(0, n) for n in np.subtract(weights[i].shape, part.shape)])
 
-
-def _regularised_root(inputs: Moments) -> Array:
-    """Return L with L^T L = mean(x x^T) plus a ridge for the directions that the samples missed."""
-    M = inputs.scaled_second(centred=False)
-    deviations = jnp.sqrt(diagonal(M))
-    M += jnp.diag(_RIDGE * deviations.mean() ** 2 * len(M) / inputs.count + 1e-4 * deviations**2)
-    return whitener(M) @ M
+    def _assign(self, target: list[Any], matrix: CURMatrix) -> None:
+        for i, part in zip(self.members, jax.tree.leaves(matrix), strict=True):
+            target[i] = part

@@ -1,7 +1,6 @@
 """A user's parameter tree and forward pass, seen as a list of weights and a function of them."""
 
-import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -12,7 +11,7 @@ from jaxcur.base.checks import as_array
 from jaxcur.nn.lora import CURLoRA
 from jaxcur.nn.matrix import CURMatrix
 from jaxcur.nn.names import matching, named_leaves
-from jaxcur.nn.routes import Fit, Route, Shapes
+from jaxcur.nn.routes import Counts
 from jaxcur.nn.selection import SoftSelector
 
 
@@ -29,6 +28,7 @@ class Model:
         tied: the weights that the tree holds more than once.
         factored: the positions of the factors of each `CURMatrix`, by name.
         reasons: why weights are left unchanged. The later stages of `compress` add to it.
+        explanations: why their widths cannot shrink.
         forward: `apply` as a compiled function of a list of weights and a batch.
     """
 
@@ -51,6 +51,7 @@ class Model:
         self.names = [leaf_names[first] for first, *_ in self._places]
         self.weights = [as_array(self._leaves[i], leaf_names[i]) for i, *_ in self._places]
         self.shapes = [jax.ShapeDtypeStruct(w.shape, w.dtype) for w in self.weights]
+        self._sizes = [w.size for w in self.weights]
 
         aliases = [{leaf_names[i] for i in place} for place in self._places]
         all_names = [leaf_names[i] for place in self._places for i in place]
@@ -60,6 +61,7 @@ class Model:
         self.tied = {i for i, place in enumerate(self._places) if len(place) > 1}
         self.factored: dict[str, list[int]] = {}
         self.reasons: dict[int, str] = {}
+        self.explanations: dict[int, str] = {}
         for i, name in enumerate(self.names):
             if not aliases[i] <= allowed:
                 tied = aliases[i] & allowed
@@ -84,22 +86,24 @@ class Model:
         """Run the user's forward pass with these weights."""
         return self._apply(self.tree(weights), batch)
 
-    def name(self, route: Route) -> str:
-        return self.names[route.weight]
-
-    def resized(self, counts: Mapping[Route, int]) -> Shapes:
-        """Return the shapes of the weights when layers are kept at these counts."""
+    def resized(self, counts: Counts) -> list[Any]:
+        """Return the shapes of the weights at these counts."""
         shapes = list(self.shapes)
-        for route, count in counts.items():
-            if count < route.full:
-                route.resize(shapes, int(count))
+        for dimension, count in counts.items():
+            if count < dimension.full:
+                dimension.resize(shapes, int(count))
         return shapes
 
-    def size(self, counts: Mapping[Route, int], among: Iterable[int] | None = None) -> int:
+    def size(self, counts: Counts, among: Iterable[int] | None = None) -> int:
         """Return the number of parameters at these counts, in the counted weights or in some."""
-        shapes = self.resized(counts)
-        parts = jax.tree.leaves([shapes[i] for i in among or self.counted])
-        return sum(math.prod(part.shape) for part in parts)
+        return sum(self.sizes(counts, among).values())
+
+    def sizes(self, counts: Counts, among: Iterable[int] | None = None) -> dict[int, int]:
+        sizes = {i: self._sizes[i] for i in (self.counted if among is None else among)}
+        for dimension, count in counts.items():
+            for i in sizes.keys() & dimension.members if count < dimension.full else ():
+                sizes[i] = dimension.size(i, sizes[i], int(count))
+        return sizes
 
     def by_name(self, weights: Iterable[int]) -> dict[str, list[int]]:
         """Group some weights by their names."""
@@ -107,20 +111,6 @@ class Model:
         for i in sorted(weights):
             groups.setdefault(self.names[i], []).append(i)
         return groups
-
-    def substituted(self, fits: Mapping[Route, Fit]) -> list[Any]:
-        """Return weights of the original shapes that hold these approximations."""
-        weights = list(self.weights)
-        for route, fit in fits.items():
-            route.substitute(weights, fit)
-        return weights
-
-    def compressed(self, fits: Mapping[Route, Fit]) -> list[Any]:
-        """Return the smaller weights that hold these approximations."""
-        weights = self.substituted(fits)
-        for route, fit in fits.items():
-            route.shrink(weights, fit)
-        return weights
 
 
 def is_weight(leaf: Any) -> bool:

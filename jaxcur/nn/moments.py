@@ -121,8 +121,13 @@ class Moments:
         Raises:
             ValueError: if the batch is complex or has another width.
         """
-        mask = None if mask is None else as_array(mask, "mask")
-        return _update(self, as_array(batch, "batch"), mask)
+        mask = None if mask is None else as_array(mask, "mask").astype(bool)
+        return add_weighted(self, as_array(batch, "batch"), mask)
+
+    def leading(self, width: int) -> Moments:
+        """Return the moments of the first `width` entries of each sample."""
+        mean, covariance = self.scaled_mean[:width], self.scaled_covariance[:width, :width]
+        return Moments(self.count, self.scale, mean, covariance)
 
     def scaled_second(self, centred: bool) -> Array:
         """Return the scaled samples' covariance if `centred`, and otherwise their mean x x^T."""
@@ -136,7 +141,8 @@ class Moments:
 
 @jit
 @full_precision()
-def _update(old: Moments, batch: Array, mask: Array | None) -> Moments:
+def add_weighted(old: Moments, batch: Array, weights: Array | None) -> Moments:
+    """`Moments.update`, with a weight from 0 to 1 for each sample in place of the mask."""
     width, dtype = len(old.scaled_mean), old.scaled_mean.dtype
     if batch.shape[-1:] != (width,) or jnp.iscomplexobj(batch):
         raise ValueError(
@@ -144,18 +150,19 @@ def _update(old: Moments, batch: Array, mask: Array | None) -> Moments:
         )
     if batch.size == 0:
         return old
-    used = jnp.broadcast_to(True if mask is None else mask, batch.shape[:-1]).reshape(-1, 1)
-    X = jnp.where(used, batch.reshape(-1, width), 0).astype(dtype)
+    weights = jnp.broadcast_to(True if weights is None else weights, batch.shape[:-1])
+    weights = weights.reshape(-1, 1).astype(dtype)
+    X = jnp.where(weights > 0, batch.reshape(-1, width), 0).astype(dtype)
     # Samples that are all zero set no scale. A tiny one would flush their derivatives to zero.
     nonzero = old.scaled_mean.any() | diagonal(old.scaled_covariance).any()
     scale = scale_of(jnp.maximum(abs(X).max(), old.scale * nonzero))
-    X, rescale, added = X * (1 / scale), old.scale / scale, used.astype(bool).sum().astype(dtype)
+    X, rescale, added = X * (1 / scale), old.scale / scale, weights.sum()
 
     count = old.count + added
     fraction = added / jnp.maximum(count, 1)
-    mean = X.sum(0) / jnp.maximum(added, 1)
+    mean = (X * weights).sum(0) / jnp.maximum(added, 1)
     shift = mean - old.scaled_mean * rescale
-    X = jnp.vstack([jnp.where(used, X - mean, 0), shift * safe_sqrt(old.count * fraction)])
+    X = jnp.vstack([(X - mean) * jnp.sqrt(weights), shift * safe_sqrt(old.count * fraction)])
     covariance = old.scaled_covariance * rescale * ((1 - fraction) * rescale)
     covariance += _gram(X) / jnp.maximum(count, 1)
     return Moments(count, scale, mean - shift * (1 - fraction), covariance)

@@ -33,10 +33,15 @@ from jaxcur.base.status import (
 )
 from jaxcur.base.xla import diagonal, full_precision, take
 from jaxcur.linalg.cholesky import whitener
-from jaxcur.linalg.regression import backward_elimination
+from jaxcur.linalg.regression import backward_elimination, block_elimination
 from jaxcur.nn.arguments import as_weight
 from jaxcur.nn.moments import Moments
 
+import os, json
+
+TUNE = dict(drift=1, outlier=16, shrink=0.1, back=1000, rotate=1) | json.loads(
+    os.environ.get("TUNE", "{}")
+)
 _RIDGE = 0.5  # It multiplies a dropped unit's residual variance and the units per sample.
 
 
@@ -115,12 +120,40 @@ def prune_neurons(
 
 
 @functools.partial(jit, static_argnames=("count", "bias"))
+@full_precision()
 def _prune(moments: Moments, w_out: Array, count: int, bias: bool) -> Pruned:
-    return refit(moments, w_out, rank_units(moments, w_out, count, bias)[0][:count], bias)
+    layer, dtype = _Regression.of(moments, w_out, bias), w_out.dtype
+    kept = rank_units(moments, w_out, count, bias)[0][0, :count]
+    trained = take(w_out, kept)
+    weight = (trained + layer.folded(kept, count) * take(layer.row_scales, kept)).astype(dtype)
+
+    # The bias and the error are those of the weight after its rounding to the model's dtype.
+    change = (trained.astype(layer.W.dtype) - weight) / take(layer.row_scales, kept)
+    residual, mean = layer.W.at[kept].set(change), moments.scaled_mean * layer.norms
+    total = real_dot(layer.W, layer.G @ layer.W).sum() + bias * squared_norm(mean @ layer.W)
+    rel_error = safe_sqrt(
+        safe_divide(jnp.maximum(real_dot(residual, layer.G @ residual).sum(), 0), total)
+    )
+    offset = bias * (mean @ residual) * moments.scale * layer.scale
+
+    enough = (moments.count > count) | (count == len(w_out))
+    status = jnp.maximum(
+        finite_status(moments.scaled_covariance, w_out, failure=Status.LAYER_NOT_FINITE),
+        status_unless(enough, Status.TOO_FEW_SAMPLES),
+    )
+    ascending = jnp.argsort(kept)
+    weight, offset, rel_error = nan_on_failure((take(weight, ascending), offset, rel_error), status)
+    return Pruned(
+        take(kept, ascending), weight.astype(dtype), offset.astype(dtype), rel_error, status
+    )
 
 
 class _Regression(NamedTuple):
-    """A layer with normalised rows, W = w_out / (scale * norms), and the Gram matrix G to match."""
+    """A layer with normalised rows, W = w_out / (scale * norms), and the Gram matrix G to match.
+
+    Its methods take some units, most useful first, of which only the first `count` are kept. That
+    count may be traced, so that layers of one shape share their compiled code.
+    """
 
     G: Array
     W: Array
@@ -137,69 +170,85 @@ class _Regression(NamedTuple):
         G = moments.scaled_second(centred=bias) * norms * norms[:, None]
         return cls(G, W / scale / norms[:, None], norms, scale, moments.count)
 
-    def whitener(self, kept: Array, ridge: Array | float) -> Array:
-        """Return Z with Z^T Z = (G[kept, kept] + diag(ridge))^-1, leaving out dependent units."""
-        G = take(take(self.G, kept), kept, 1) + ridge * jnp.eye(len(kept), dtype=self.G.dtype)
-        return whitener(G)
+    @property
+    def row_scales(self) -> Array:
+        return (self.norms * self.scale)[:, None]
 
-    def ridge(self, kept: Array) -> Array:
+    def whitener(self, units: Array, count: Array | int, ridge: Array | float) -> Array:
+        """Return Z with Z^T Z = (G[kept, kept] + diag(ridge))^-1, leaving out dependent units."""
+        kept = jnp.arange(len(units)) < count
+        G = take(take(self.G, units), units, 1) + ridge * jnp.eye(len(units), dtype=self.G.dtype)
+        return whitener(jnp.where(kept & kept[:, None], G, 0))
+
+    def ridge(self, units: Array, count: Array | int) -> Array:
         """Return an empirical Bayes ridge, which vanishes with ample samples or a zero residual."""
-        units, count = len(self.G), len(kept)
-        residual = diagonal(self.G).sum() - squared_norm(
-            self.whitener(kept, 0) @ take(self.G, kept)
-        )
+        explained = squared_norm(self.whitener(units, count, 0) @ take(self.G, units))
+        residual, n = jnp.maximum(diagonal(self.G).sum() - explained, 0), len(self.G)
         degrees_of_freedom = jnp.maximum(self.samples - count, 1)
-        return (
-            _RIDGE * jnp.maximum(residual, 0) / max(units - count, 1) * units / degrees_of_freedom
-        )
+        return _RIDGE * residual / jnp.maximum(n - count, 1) * n / degrees_of_freedom
+
+    def folded(self, units: Array, count: Array | int) -> Array:
+        """Return what the rows of W at `units` gain by standing in for those that are dropped."""
+        Z = self.whitener(units, count, self.ridge(units, count))
+        dropped = self.W.at[units].multiply((jnp.arange(len(units)) >= count)[:, None])
+        return Z.T @ (Z @ (take(self.G, units) @ dropped))
 
 
 @functools.partial(jit, static_argnames=("count", "bias"))
 @full_precision()
-def rank_units(moments: Moments, w_out: Array, count: int, bias: bool) -> tuple[Array, Array]:
+def rank_units(
+    moments: Moments, w_out: Array, count: int, bias: bool, blocks: Array | None = None
+) -> tuple[Array, Array]:
     """Order the units by backward elimination, with the ridge that suits keeping `count` of them.
 
+    Args:
+        blocks: if units must go together, as `block_elimination` takes them.
+
     Returns:
-        The units, most useful first, and the decrease in the mean squared error due to each.
+        For each group, the units or blocks, most useful first. Then the decrease in the mean
+        squared error due to each place in that order, over the squared scales of the arguments.
     """
     layer = _Regression.of(*lax.stop_gradient((moments, w_out)), bias)
-    variances = diagonal(layer.G)
+    variances, n = diagonal(layer.G), len(layer.G)
     # The second term bounds the condition number, so that the inverse keeps half of its digits.
-    ridge = layer.ridge(jnp.argsort(-variances)[:count]) + epsilon(variances) ** 0.5 / 4 * variances
-    ridge += jnp.finfo(variances.dtype).tiny ** 0.5
+    ridge = layer.ridge(jnp.argsort(-variances)[:count], count)
+    ridge += epsilon(variances) ** 0.5 / 4 * variances + jnp.finfo(variances.dtype).tiny ** 0.5
     deviations = jnp.sqrt(variances + ridge)
-    Z = layer.whitener(jnp.arange(len(variances)), ridge) * deviations
-    order, costs = backward_elimination(Z.T @ Z, layer.W * deviations[:, None])
-    return order[::-1], costs[::-1] * (layer.scale * moments.scale) ** 2
+    Z = layer.whitener(jnp.arange(n), n, ridge) * deviations
+    P, W = Z.T @ Z, layer.W * deviations[:, None]
+    order, costs = backward_elimination(P, W) if blocks is None else block_elimination(P, W, blocks)
+    return jnp.atleast_2d(order)[:, ::-1], costs[::-1]
 
 
 @functools.partial(jit, static_argnames="bias")
 @full_precision()
-def refit(moments: Moments, w_out: Array, kept: Array, bias: bool) -> Pruned:
-    """Fold all other units into the `kept` ones, which should be given most useful first."""
-    layer, dtype = _Regression.of(moments, w_out, bias), w_out.dtype
-    Z = layer.whitener(kept, layer.ridge(kept))
-    dropped = layer.W.at[kept].set(0)
-    folded = Z.T @ (Z @ (take(layer.G, kept) @ dropped))
-    trained, row_scales = take(w_out, kept), (take(layer.norms, kept) * layer.scale)[:, None]
-    weight = (trained + folded * row_scales).astype(dtype)
+def refit(
+    joint: Moments, w_out: Array, units: Array, count: Array, bias: bool
+) -> list[tuple[Array, Array]]:
+    """Fit a layer to the first `count` of `units`, and make up for the errors of earlier layers.
 
-    # The bias and the error are those of the weight after its rounding to the model's dtype.
-    residual = dropped.at[kept].set((trained.astype(folded.dtype) - weight) / row_scales)
-    mean = moments.scaled_mean * layer.norms
-    total = real_dot(layer.W, layer.G @ layer.W).sum() + bias * squared_norm(mean @ layer.W)
-    rel_error = safe_sqrt(
-        safe_divide(jnp.maximum(real_dot(residual, layer.G @ residual).sum(), 0), total)
-    )
-    offset = bias * (mean @ residual) * moments.scale * layer.scale
+    Args:
+        joint: the moments of the layer's inputs, followed by the errors that its outputs inherit.
 
-    enough = (moments.count > len(kept)) | (len(kept) == len(w_out))
-    status = jnp.maximum(
-        finite_status(moments.scaled_covariance, w_out, failure=Status.LAYER_NOT_FINITE),
-        status_unless(enough, Status.TOO_FEW_SAMPLES),
-    )
-    ascending = jnp.argsort(kept)
-    weight, offset, rel_error = nan_on_failure((take(weight, ascending), offset, rel_error), status)
-    return Pruned(
-        take(kept, ascending), weight.astype(dtype), offset.astype(dtype), rel_error, status
-    )
+    Returns:
+        A weight, which is zero at the dropped units, and a change in the bias: first without the
+        correction of inherited errors, and then with it.
+    """
+    n = len(w_out)
+    layer, kept = _Regression.of(joint.leading(n), w_out, bias), jnp.arange(len(units)) < count
+    rows = take(w_out, units) + layer.folded(units, count) * take(layer.row_scales, units)
+
+    # This regression has standardised inputs, and a ridge that grows as it explains less.
+    second = joint.scaled_second(centred=bias)
+    overlaps = take(second[:n, n:] * layer.norms[:, None], units)
+    ridge = take(diagonal(layer.G), units) * TUNE["drift"] * count / joint.count
+    Z = layer.whitener(units, count, ridge)
+    correction = Z.T @ (Z @ overlaps) * take(layer.norms, units)[:, None]
+
+    def padded(rows: Array, inherited: Array | float) -> tuple[Array, Array]:
+        rows = jnp.where(kept[:, None], rows, 0).astype(w_out.dtype)
+        weight = jnp.zeros_like(w_out).at[units].set(rows)
+        lost = joint.scaled_mean[:n] @ (w_out.astype(second.dtype) - weight)
+        return weight, bias * (lost + inherited) * joint.scale
+
+    return [padded(rows, 0), padded(rows + correction, joint.scaled_mean[n:])]

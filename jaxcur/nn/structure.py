@@ -1,204 +1,234 @@
 """Finding a model's layers in its forward pass.
 
-Two axes are aligned if a step matches them index by index. A set of aligned axes indexes hidden
-units when only weights determine its length, no step mixes its entries, and one product sums over
-it. Units can then be dropped from every weight in the set without changing the other units.
+A layer multiplies activations by a weight that has no other use. A pairing multiplies activations
+by activations, as attention does with its queries and keys.
 """
 
-import collections
-import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from __future__ import annotations
 
+import collections
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxcur.nn.indices import COPIES, SLICES, VIEWS, Cut, Indices
+from jaxcur.nn.parts import Part
 from jaxcur.nn.program import Program, Step
 
-Axis = tuple[int, int]  # A value and one of its axes.
 
-_ELEMENTWISE = """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp cos
-    cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow is_finite le log log1p
-    logistic lt max min mul ne neg not or pow round rsqrt select_n sign sin sinh sqrt square sub tan
-    tanh""".split()  # noqa: SIM905
-_COPIES = """convert_element_type copy name optimization_barrier reduce_precision reshard
-    sharding_constraint stop_gradient""".split()  # noqa: SIM905
-
-
-class Linear(NamedTuple):
-    """A product of activations with a weight that has no other use.
+class Layout(NamedTuple):
+    """How to arrange a value as a matrix with one sample in each row.
 
     Attributes:
-        weight, bias: positions among the weights. The bias is added to the product, and only to it.
-        in_axis: the weight's axis that is summed over.
-        input: the activations, and their axis that is summed over.
-        output: the product.
-        producers: if the input holds hidden units, the axes of other weights that run along them.
+        shape: the lengths of the value's indices.
+        features: the positions, among those, of the indices that run along a sample.
+        patches: for the input of a convolution, its settings. A sample is then one patch.
     """
 
+    shape: tuple[int, ...]
+    features: tuple[int, ...]
+    patches: Any = None
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape[i] for i in self.features)
+
+    def rows(self, x: Any) -> Any:
+        others = [i for i in range(len(self.shape)) if i not in self.features]
+        return x.reshape(self.shape).transpose(*others, *self.features).reshape(-1, self.width)
+
+    def samples(self, x: Array) -> Array:
+        if self.patches is not None:
+            x = lax.conv_general_dilated_patches(x, **dict(self.patches))
+        return self.rows(x)
+
+    def mask(self, mask: np.ndarray) -> np.ndarray:
+        """Turn a mask of the value's shape, constant along each sample, into one of the samples."""
+        first = tuple(0 if i in self.features else slice(None) for i in range(len(self.shape)))
+        return mask.reshape(self.shape)[first].ravel()
+
+
+@dataclasses.dataclass(eq=False)
+class Product:
+    """A product whose input can be sampled.
+
+    Attributes:
+        position: that of its step.
+        input, layout: the activations, and how to sample them.
+        rows: the indices that run along a sample.
+        tap, tap_layout: the value whose cotangent measures the effect of an error, likewise.
+        summed_axes: the axes of `tap`, and of `input`, that belong to a sample.
+    """
+
+    position: int
+    input: int
+    layout: Layout
+    rows: list[int]
+    tap: int
+    tap_layout: Layout
+    summed_axes: tuple[Sequence[int], Sequence[int]]
+
+
+@dataclasses.dataclass(eq=False)
+class Layer(Product):
+    """A dense or convolutional layer. Its tap is its output.
+
+    Attributes:
+        weight: its part of a weight.
+        columns: the indices of its outputs.
+        in_axis: the axis that is summed over, if the weight is one whole matrix.
+        bias: the part of a weight that is added to the output, and has no other use.
+        addends: earlier activations that are added to the output, as by a residual connection.
+    """
+
+    weight: Part
+    columns: list[int]
+    in_axis: int | None
+    bias: Part | None
+    addends: list[int]
+
+    def matrix(self, weights: Sequence[Array]) -> Array:
+        """Return the weight, of shape (inputs, outputs)."""
+        if self.in_axis is None:
+            return self.weight.matrix(weights, self.rows, self.columns)
+        return jnp.moveaxis(weights[self.weight.weight], self.in_axis, 0)
+
+    @property
+    def is_writable(self) -> bool:
+        """Whether its indices tell the weight's axes apart."""
+        return self.weight.runs_over(self.rows + self.columns)
+
+
+class _View(NamedTuple):
+    """Entries of a weight in another layout."""
+
     weight: int
-    bias: int | None
-    in_axis: int
-    input: Axis
-    output: int
-    producers: tuple[Axis, ...]
+    cuts: tuple[Cut, ...] = ()
+    transposed: bool = False
 
 
-def find_linears(program: Program) -> dict[int, Linear]:
-    """Return the program's linear layers in order, by the position of their weight."""
-    graph = _Graph(program)
-    found = (graph.linear(step, side) for step in graph.products for side in (0, 1))
-    return {linear.weight: linear for linear in found if linear}
+class Structure:
+    """The layers of a program.
 
-
-class _Graph:
-    """The sets of aligned axes of a program, as a union-find forest, and the uses of each value."""
+    Attributes:
+        graph: its indices.
+        layers: its layers in order, by the position of their step.
+        uses: for each weight, the part that each step reads, if that step does more than view it.
+    """
 
     def __init__(self, program: Program):
-        self.program = program
-        self.products = [step for step in program.steps if step.name == "dot_general"]
-        self.parents: dict[Axis, Axis] = {}
-        # A view holds the entries of another value in a new layout. These lead to its source.
-        self.sources: dict[int, int] = {}
-        self.source_axes: dict[Axis, Axis] = {}
-        self.readers: dict[int, list[Step | None]] = collections.defaultdict(list)
-
-        external = [*program.inputs[program.n_weights :], *program.constants, *program.outputs]
-        fixed = [axis for value in external for axis in self.axes(value)]
+        self.program, self.graph = program, Indices(program)
+        self._views = {i: _View(i) for i in range(program.n_weights)}
+        self.uses: dict[int, list[Part]] = collections.defaultdict(list)
         for step in program.steps:
-            fixed += self.add(step)
-        for value in program.outputs:
-            self.readers[self.source(value)].append(None)
-        self.fixed = set(map(self.root, fixed))
-        self.sums = collections.Counter(
-            self.root(left) for step in self.products for left, _ in _summed_axes(step)
-        )
+            self._follow_weights(step)
+        self._record_uses(program.outputs)
+        found = (self._layer(position, side) for position in self.graph.summed for side in (0, 1))
+        self.layers = {layer.position: layer for layer in found if layer}
 
-    def axes(self, value: int) -> list[Axis]:
-        return [(value, i) for i in range(len(self.program.shapes[value]))]
-
-    def size(self, axis: Axis) -> int:
-        return self.program.shapes[axis[0]][axis[1]]
-
-    def source(self, value: int) -> int:
-        return self.sources.get(value, value)
-
-    def root(self, axis: Axis) -> Axis:
-        while axis in self.parents:
-            axis = self.parents[axis]
-        return axis
-
-    def add(self, step: Step) -> list[Axis]:
-        """Record a step, and return the axes whose entries it may mix."""
-        pairs = list(self.alignments(step))
-        for first, second in pairs:
-            if self.root(first) != self.root(second):
-                self.parents[self.root(second)] = self.root(first)
-
-        shapes = self.program.shapes
-        is_view = step.name in ("transpose", "reshape", "squeeze", "broadcast_in_dim")
-        if is_view or (step.name in _COPIES and len(step.inputs) == 1):
-            self.sources[step.outputs[0]] = self.source(step.inputs[0])
-            self.source_axes.update((new, self.source_axes.get(old, old)) for old, new in pairs)
-        else:
-            for value in step.inputs:
-                self.readers[self.source(value)].append(step)
-        if step.name in _ELEMENTWISE or step.name == "broadcast_in_dim":
-            return []
-        aligned = {axis for pair in pairs for axis in pair}
-        touched = (axis for value in step.inputs + step.outputs for axis in self.axes(value))
-        return [axis for axis in touched if axis not in aligned and shapes[axis[0]][axis[1]] != 1]
-
-    def alignments(self, step: Step) -> Iterator[tuple[Axis, Axis]]:
-        """Yield the pairs of axes that the step matches index by index."""
-        name, params = step.name, step.equation.params
-        old, new = (self.axes(values[0]) if values else [] for values in step[1:])
-        if name in _ELEMENTWISE:
-            pairs = (pair for x in step.inputs for pair in zip(self.axes(x), new, strict=False))
-            yield from ((a, b) for a, b in pairs if self.size(a) == self.size(b))
-        elif name in _COPIES:
-            for before, after in zip(step.inputs, step.outputs, strict=False):
-                yield from zip(self.axes(before), self.axes(after), strict=True)
-        elif name == "split":  # One fused weight can produce both a gate and its units.
-            for part in step.outputs if len(set(params["sizes"])) == 1 else ():
-                yield from zip(old, self.axes(part), strict=True)
-        elif name in ("slice", "dynamic_slice"):
-            yield from (
-                (a, b) for a, b in zip(old, new, strict=True) if self.size(a) == self.size(b)
+    def _follow_weights(self, step: Step) -> None:
+        view = self._views.get(step.inputs[0]) if step.inputs else None
+        sliced = step.name in SLICES and step.outputs[0] in self.graph.cuts
+        viewed = step.name in VIEWS and len(step.inputs) == 1 and not step.params.get("dimensions")
+        if not (view and (sliced or viewed or step.name == "squeeze")):
+            return self._record_uses(step.inputs)
+        shape = self.program.shapes[step.inputs[0]]
+        order = [axis for axis in step.params.get("permutation", ()) if shape[axis] > 1]
+        for value in step.outputs:
+            cuts = (*view.cuts, *self.graph.cuts.get(value, ()))
+            self._views[value] = _View(
+                view.weight, cuts, view.transposed ^ (order != sorted(order))
             )
-        elif name in ("reduce_sum", "reduce_max"):  # Pooling keeps the other axes apart.
-            yield from zip((a for a in old if a[1] not in params["axes"]), new, strict=True)
-        elif name == "transpose":
-            yield from zip((old[i] for i in params["permutation"]), new, strict=True)
-        elif name == "broadcast_in_dim":
-            pairs = ((a, new[i]) for a, i in zip(old, params["broadcast_dimensions"], strict=True))
-            yield from ((a, b) for a, b in pairs if self.size(a) == self.size(b))
-        elif name == "squeeze" or (name == "reshape" and params["dimensions"] is None):
-            yield from ((a, b) for a in old for b in new if self.layout(a) == self.layout(b))
-        elif name == "dot_general":
-            yield from _summed_axes(step)
-            (summed, batched), sides = params["dimension_numbers"], step.inputs
-            for side, axes in zip(sides, batched, strict=True):
-                yield from zip(((side, i) for i in axes), new, strict=False)
-            free = [
-                axis
-                for side, *used in zip(sides, summed, batched, strict=True)
-                for axis in self.axes(side)
-                if axis[1] not in (*used[0], *used[1])
-            ]
-            yield from zip(free, new[len(batched[0]) :], strict=True)
 
-    def layout(self, axis: Axis) -> tuple[int, int]:
-        """Return the length and stride of an axis. A reshape that keeps both keeps the axis."""
-        return self.size(axis), math.prod(self.program.shapes[axis[0]][axis[1] + 1 :])
+    def _record_uses(self, values: Sequence[int]) -> None:
+        for view in filter(None, map(self._views.get, values)):
+            self.uses[view.weight].append(Part.of(self.graph, view.weight, view.cuts))
 
-    def weight_read_once(self, value: int, ndim: int) -> int | None:
-        source = self.source(value)
-        is_weight = source < self.program.n_weights and len(self.program.shapes[source]) == ndim
-        return source if is_weight and len(self.readers[source]) == 1 else None
+    def _unshared(self, value: int) -> Part | None:
+        """Return the part of a weight that a value holds, if only one step uses that part."""
+        if (view := self._views.get(value)) is None:
+            return None
+        part = Part.of(self.graph, view.weight, view.cuts)
+        return part if sum(map(part.overlaps, self.uses[view.weight])) == 1 else None
 
-    def linear(self, step: Step, side: int) -> Linear | None:
+    def layout(self, value: int, axes: Sequence[int], extra: Sequence[int] = ()) -> Layout:
+        """Return the layout in which a sample runs over the indices `extra` and then these axes."""
+        indices, features = self.graph.of(value), []
+        for axis in axes:
+            first = len(self.graph.of(value, range(axis)))
+            features += range(first, first + len(self.graph.of(value, [axis])))
+        return Layout(self.graph.shape(indices), (*map(indices.index, extra), *features))
+
+    def _layer(self, position: int, side: int) -> Layer | None:
         """Return the layer if this operand of a product is its weight."""
-        weight, pairs = self.weight_read_once(step.inputs[side], 2), _summed_axes(step)
-        if weight is None or len(pairs) != 1:
+        graph, shapes, step = self.graph, self.program.shapes, self.program.steps[position]
+        w, x, y = step.inputs[side], step.inputs[1 - side], step.outputs[0]
+        if x not in self.program.varying or not (part := self._unshared(w)):
             return None
-        inner, input_axis = pairs[0][side], pairs[0][1 - side]
-        owner, in_axis = self.source_axes.get(inner, inner)
-        out_axis = (weight, 1 - in_axis)
-        batched = [
-            (step.inputs[side], i) for i in step.equation.params["dimension_numbers"][1][side]
-        ]
-        if (
-            owner != weight
-            or self.source(input_axis[0]) < self.program.n_weights
-            or out_axis in (self.source_axes.get(axis, axis) for axis in batched)
-        ):
+        numbers, in_axis = step.params["dimension_numbers"], None
+        if step.name == "dot_general":
+            w_in, x_in, batched = numbers[0][side], numbers[0][1 - side], numbers[1][side]
+            w_out = [a for a in range(len(shapes[w])) if a not in (*w_in, *batched)]
+            first = len(shapes[y]) - len(w_out) if side else len(batched)
+            y_out, layout = range(first, first + len(w_out)), self.layout(x, x_in)
+            in_axis = self._in_axis(w, w_in, w_out)
+        elif side == 1:
+            w_out, w_in, x_in = numbers.rhs_spec[:1], numbers.rhs_spec[1:], numbers.out_spec[1:2]
+            y_out, size = x_in, math.prod(shapes[w][a] for a in w_in)
+            names = "window_strides", "padding", "lhs_dilation", "rhs_dilation", "dimension_numbers"
+            settings = [(name, step.params[name]) for name in names]
+            settings.append(("filter_shape", tuple(shapes[w][a] for a in w_in[1:])))
+            patches = tuple(size if a in y_out else n for a, n in enumerate(shapes[y]))
+            layout = Layout(patches, tuple(y_out), tuple(settings))
+        else:
             return None
 
-        units = self.root(inner)
-        weights = range(self.program.n_weights)
-        producers = (axis for other in weights if other != weight for axis in self.axes(other))
-        hidden = units not in self.fixed and self.sums[units] == 1 and units != self.root(out_axis)
-        return Linear(
-            weight,
-            self.bias(step.outputs[0], out_axis),
-            in_axis,
-            input_axis,
-            step.outputs[0],
-            tuple(axis for axis in producers if hidden and self.root(axis) == units),
+        rows, columns = graph.of(w, w_in), graph.of(w, w_out)
+        if in_axis is None and not (rows and part.runs_over(rows + columns)):
+            return None
+        taps = y, self.layout(y, y_out), (y_out, x_in)
+        additions = self._additions(position, y, columns)
+        return Layer(position, x, layout, rows, *taps, part, columns, in_axis, *additions)
+
+    def _in_axis(self, operand: int, summed: Sequence[int], free: Sequence[int]) -> int | None:
+        view, shape = self._views[operand], self.program.shapes[operand]
+        sides = [[a for a in axes if shape[a] > 1] for axes in (summed, free)]
+        if view.cuts or len(sides[0]) != 1 or len(sides[1]) > 1:
+            return None
+        sizes, whole = [math.prod(shape[a] for a in axes) for axes in sides], view.weight
+        first = (
+            int(sides[0] > sides[1]) ^ view.transposed
+            if sides[1]
+            else self.program.shapes[whole][0] == 1
         )
+        expected = tuple(sizes[::-1] if first else sizes)
+        same_size = math.prod(shape) == math.prod(expected)
+        return int(first) if same_size and self.program.shapes[whole] == expected else None
 
-    def bias(self, product: int, out_axis: Axis) -> int | None:
-        """Return the weight that is added to the product, perhaps after a residual connection."""
-        while (
-            len(readers := self.readers[product]) == 1 and readers[0] and readers[0].name == "add"
-        ):
-            for operand in readers[0].inputs:
-                bias = self.weight_read_once(operand, 1)
-                if bias is not None and self.root((bias, 0)) == self.root(out_axis):
-                    return bias
-            product = readers[0].outputs[0]
-        return None
+    def _additions(
+        self, position: int, y: int, columns: list[int]
+    ) -> tuple[Part | None, list[int]]:
+        """Return the bias and the earlier activations that are added to a layer's output."""
+        program, bias, addends = self.program, None, []
+        while (step := program.only_reader(y)) and step.name in ("add", "reshape", *COPIES):
+            if len(step.outputs) > 1 or step.params.get("dimensions"):
+                break
+            result = step.outputs[0]
+            for other in set(step.inputs) - {y}:
+                if program.shapes[y] != program.shapes[result]:
+                    return bias, addends
+                part = self._unshared(other)
+                if part and part.runs_over(columns) and self._runs_along(other, y, columns):
+                    bias = bias or part
+                elif other in program.varying and program.maker.get(other, -1) < position:
+                    addends += [other] * (program.shapes[other] == program.shapes[y])
+            y = result
+        return bias, addends
 
-
-def _summed_axes(product: Step) -> list[tuple[Axis, Axis]]:
-    left, right = product.inputs
-    pairs = zip(*product.equation.params["dimension_numbers"][0], strict=True)
-    return [((left, i), (right, j)) for i, j in pairs]
+    def _runs_along(self, bias: int, y: int, columns: list[int]) -> bool:
+        return all(self.graph.of(y).count(i) == 1 == self.graph.of(bias).count(i) for i in columns)

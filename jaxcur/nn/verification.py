@@ -1,90 +1,78 @@
 """Running the compressed model, so that the report holds measurements and not predictions."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcur.base.numerics import scale_of, squared_norm, working_dtype
 from jaxcur.base.programs import jit
 from jaxcur.base.xla import full_precision
-from jaxcur.nn.calibration import Calibration, distance
+from jaxcur.nn.calibration import Calibration, spread
 from jaxcur.nn.model import Model
-from jaxcur.nn.routes import Fit, Route, as_dense
+from jaxcur.nn.passes import Passes
 
-_UNRESOLVED = 3e-3  # Float32 moments do not resolve a smaller relative error.
 _ROUNDING = 0.01  # An accelerator's default products can move a float32 model's output this far.
 
 
-def verify(model: Model, data: Calibration, fits: Mapping[Route, Fit]) -> tuple[float, list[Route]]:
-    """Run the compressed model on the held-back examples.
+def compare(
+    model: Model,
+    data: Calibration,
+    passes: Passes,
+    padded: list[Array],
+    compressed: list[Any] | None,
+    bar: Callable[..., Any],
+) -> tuple[float, bool]:
+    """Run the user's code with the compressed weights, on the held-back examples.
 
-    It should compute what the original code computes with the fitted layers at their original
-    shapes. If it does not, each layer is tried alone. A discrepancy that no single layer causes,
-    such as accumulated rounding, is simply part of the measured error.
+    It should compute what the original trace computes with the fitted layers at their original
+    shapes, which are `padded`.
 
     Returns:
-        The relative change in the output, and the layers that must be left unchanged.
-
-    Raises:
-        ValueError: if the compressed model fails, and no single layer is the cause.
+        The relative change in the model's output, and whether the two agree.
     """
-    error, agrees = _compare(model, data, fits)
-    broken = [] if agrees else [r for r in fits if not _compare(model, data, {r: fits[r]})[1]]
-    if not (broken or math.isfinite(error)):
-        names = ", ".join(map(model.name, fits))
-        raise ValueError(f"apply fails or gives NaN or Inf once {names} are all compressed.")
-    return error, broken
-
-
-def _compare(model: Model, data: Calibration, fits: Mapping[Route, Fit]) -> tuple[float, bool]:
-    """Return the relative output error, and whether the model agrees with its fitted layers."""
-    if not fits:
-        return 0.0, True
-    substituted, compressed = model.substituted(fits), model.compressed(fits)
-    pairs = zip(data.stored, data.held_back, strict=True)
-    batches: list[Any] = [(batch, examples) for batch, examples in pairs if examples.any()]
+    if compressed is None:
+        return math.inf, False
     distances = []
-    for batch, examples in batches or [(batch, None) for batch in data.stored]:
-        original, expected = (model.forward(w, batch) for w in (model.weights, substituted))
-        if not math.isfinite(norm := distance(original, None, examples)):
+    for batch in bar(data.checked or data.batches, "checking"):
+        mask = batch.mask(held_back=True if data.checked else None)
+        original, expected = (passes.outputs(weights, batch) for weights in (model.weights, padded))
+        if not math.isfinite(norm := distance(original, None, mask)):
             raise ValueError("apply gives NaN on the calibration data, before any compression.")
         try:
-            actual = model.forward(compressed, batch)
-            changes = distance(actual, original, examples), distance(actual, expected, examples)
+            actual = jax.tree.leaves(model.forward(compressed, batch.data))
+            changes = distance(actual, original, mask), distance(actual, expected, mask)
         except Exception:  # The user's code may reject just these shapes, with any error.
             return math.inf, False
-        distances.append((norm, *changes, distance(expected, original, examples)))
+        distances.append((norm, *changes, distance(expected, original, mask)))
 
     norm, error, discrepancy, fitted_error = np.hypot.reduce(distances)
-    tolerance = fitted_error / 4 + max(_ROUNDING, 4 * data.epsilon) * norm
+    tolerance = fitted_error / 4 + max(_ROUNDING, 4 * data.first.trace.program.epsilon) * norm
     return float(error / norm if norm else error), bool(discrepancy <= tolerance < math.inf)
 
 
-def with_small_errors_measured(
-    model: Model, data: Calibration, routes: list[Route], fits: Mapping[Route, Fit]
-) -> dict[Route, Fit]:
-    """Replace each layer error that moments cannot resolve by its value on the stored batches."""
-    norms: dict[Route, list[Any]] = {r: [] for r in fits if fits[r].rel_error < _UNRESOLVED}
-    for batch in data.stored if norms else ():
-        for route, x in zip(routes, data.inputs(routes, batch), strict=True):
-            if route in norms:
-                fit = fits[route]
-                outputs = _residual_and_output(
-                    x, route.matrix(model.weights), fit.weight, fit.offset
-                )
-                norms[route].append([distance(output, None) for output in outputs])
-    measured = dict(fits)
-    for route, by_batch in norms.items():
-        residual, total = np.hypot.reduce(by_batch)
-        if total:
-            measured[route] = fits[route]._replace(rel_error=float(residual / total))
-    return measured
+def distance(first: Sequence[Any], second: Sequence[Any] | None, mask: np.ndarray) -> float:
+    """Return the Euclidean distance between the floats of two outputs, on the tokens in `mask`.
+
+    Equal entries contribute nothing, even if they are infinite. If `second` is None, this is the
+    norm of the finite entries of `first`.
+    """
+    norms = []
+    for a, b in zip(first, [None] * len(first) if second is None else second, strict=True):
+        if jnp.issubdtype(jnp.result_type(a), jnp.floating) and np.size(a):
+            scale, norm = _scaled_distance(a, b, spread(mask, np.shape(a)))
+            norms.append(float(scale) * float(norm))
+    return math.hypot(*norms)
 
 
 @jit
 @full_precision()
-def _residual_and_output(x: Array, W: Array, fitted: Any, offset: Array | None) -> list[Array]:
-    W = as_dense(W)
-    return [x @ (W - as_dense(fitted)) - (0 if offset is None else offset), x @ W]
+def _scaled_distance(a: Array, b: Array | None, mask: Array) -> tuple[Array, Array]:
+    b = jnp.where(jnp.isinf(a), a, 0) if b is None else b
+    difference = jnp.where(mask & (a != b), a.astype(working_dtype(a.dtype)) - b, 0)
+    scale = scale_of(difference)
+    return scale, jnp.sqrt(squared_norm(difference / scale))
