@@ -91,7 +91,7 @@ def _llama(tensor, config):
     } | ({} if config["tie_word_embeddings"] else {"head": tensor("lm_head.weight")})
 
 
-def load_tokens(model, path=None, batches=8):
+def load_tokens(model, path=None, batches=8, context=CONTEXT):
     """Two lists of batches, from the two halves of a text.
 
     The default text is the Python language reference that ships with the interpreter (PSF licence).
@@ -100,11 +100,11 @@ def load_tokens(model, path=None, batches=8):
     paragraphs = dict.fromkeys(" ".join(part.split()) for part in text.split("\n\n"))  # no repeats
     tokenizer = Tokenizer.from_file(str(file_of(model, "tokenizer.json"))).compile()
     ids = np.array(tokenizer.encode("\n".join(paragraphs)).ids, np.int32)
-    windows = ids[: len(ids) // (2 * CONTEXT) * 2 * CONTEXT].reshape(2, -1, CONTEXT)
+    windows = ids[: len(ids) // (2 * context) * 2 * context].reshape(2, -1, context)
     if windows.shape[1] < batches * BATCH:
-        raise ValueError(f"The text has {len(ids)} tokens, of {2 * batches * BATCH * CONTEXT}.")
+        raise ValueError(f"The text has {len(ids)} tokens, of {2 * batches * BATCH * context}.")
     chosen = np.random.default_rng(0).permutation(windows.shape[1])[: batches * BATCH]
-    return [list(half[chosen].reshape(batches, BATCH, CONTEXT)) for half in windows]
+    return [list(half[chosen].reshape(batches, BATCH, context)) for half in windows]
 
 
 def biased(layer, y):
@@ -141,10 +141,10 @@ def attend(q, k, v):
     return jnp.einsum("bhgqk,bkhd->bqhgd", weights, v[..., 0, :])
 
 
-def run_block(block, x, attend=attend):
+def run_block(block, x, attend=attend, start=0):
     """The block's output, and what its weights multiply."""
     seen = {"query": normalize(block["norm1"], x)}
-    mixed = attend(*heads(block, seen["query"], jnp.arange(x.shape[1])))
+    mixed = attend(*heads(block, seen["query"], start + jnp.arange(x.shape[1])))
     seen["out"] = mixed.reshape(*x.shape[:2], -1)
     x += biased(block["out"], seen["out"] @ block["out"]["w"].reshape(-1, x.shape[-1]))
     seen["up"] = normalize(block["norm2"], x)

@@ -9,7 +9,8 @@ import pytest
 from reference import gaussian, low_rank, relative_error
 
 from jaxcur import nn
-from jaxcur.nn.calibration import held_back_mask
+from jaxcur.nn.calibration import Trace, held_back_mask
+from jaxcur.nn.model import Model
 
 # The other tests of `compress` use these shapes too, so that the same compiled programs serve.
 WIDTH, UNITS = 8, 48
@@ -89,12 +90,18 @@ def test_hidden_units_are_dropped(params, apply, bound):
 
 
 def producers(apply, params):
-    names = sorted(params)
-    program = Program(
-        lambda w, x: apply(dict(zip(names, w, strict=True)), x), [params[n] for n in names], X
-    )
-    linears = find_linears(program).values()
-    return {names[layer.weight]: [names[i] for i, _ in layer.producers] for layer in linears}
+    """For each layer, the other weights that run along its inputs, if those can be dropped."""
+    model = Model(params, apply, None, None)
+    trace = Trace(model, X)
+    return {
+        model.names[layer.weight.weight]: [
+            model.names[i]
+            for each in trace.widths.sums[position]
+            for i in each.width.members
+            if i != layer.weight.weight
+        ]
+        for position, layer in trace.structure.layers.items()
+    }
 
 
 @pytest.mark.parametrize(
@@ -106,7 +113,7 @@ def producers(apply, params):
         lambda h: h * h[:, 3:4],
         lambda h: jnp.cumsum(h, 1),
         lambda h: h * np.arange(UNITS)[None],
-        lambda h: h.reshape(-1, 2, UNITS // 2).mT.reshape(h.shape),
+        lambda h: h.reshape(-1, 2, UNITS // 2).mT.reshape(h.shape) * h,
         lambda h: h + (h @ h.T) @ h,
         lambda h: h + jnp.roll(h, 1, 1),
     ],
@@ -200,7 +207,7 @@ def test_without_calibration_only_matrices_of_low_rank_are_factored():
 def test_a_budget_of_one_changes_nothing(capsys):
     small, _ = nn.compress(PLAIN, 1.0, plain, X)
     assert all(small[name] is PLAIN[name] for name in PLAIN)
-    assert "calibrating" in capsys.readouterr().err
+    assert "ranking" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -32,10 +32,11 @@ def hidden(p, x):
         (jnp.float32, lambda p, x: hidden(p, x) @ p["w2"] / jnp.sqrt(len(p["b1"]))),
         (jnp.bfloat16, lambda p, x: hidden(p, x) @ p["w2"] / len(p["w2"]) ** 0.5),
         (jnp.bfloat16, lambda p, x: plain(p, x) * (4 / len(p["w2"]))),
+        (jnp.float32, lambda p, x: plain(p, x) * float(np.log(len(p["w2"])))),
     ],
 )
 @pytest.mark.exhaustive(but="bfloat16-<lambda>0")
-def test_a_scale_that_is_a_power_of_the_width_is_compensated(dtype, apply):
+def test_a_scale_that_depends_on_the_width_is_compensated(dtype, apply):
     params, x = jax.tree.map(dtype, (REDUNDANT, X))
     small, report = compress(params, 0.5, apply, x)
     assert report.layers["w2"].route == "narrowed"
@@ -46,13 +47,13 @@ def test_a_scale_that_is_a_power_of_the_width_is_compensated(dtype, apply):
 @pytest.mark.parametrize(
     "scale",
     [
-        lambda width: float(np.log(width)),
-        # The trace is the same at 47 and at 24 units, so only running the result reveals these.
-        lambda width: 1.0 if width in (24, 47, 48) else 3.0,
+        # An array hides its value from the comparison of traces, so only a run reveals this.
+        lambda width: np.full((1, 1), 1 + np.log(48 / width), np.float32),
+        # The trace is the same at 47 and at 24 units, so only the final width reveals this.
         lambda width: 1.0 if width in (24, 47, 48) else np.nan,
     ],
 )
-@pytest.mark.exhaustive(but="2")
+@pytest.mark.exhaustive(but="0")
 def test_units_are_not_dropped_if_the_code_then_computes_something_else(scale):
     def apply(p, x):
         return jnp.hstack([plain(p, x) * scale(len(p["b1"])), jnp.tile(x, 6) @ p["w3"]])

@@ -93,6 +93,7 @@ SCHEMAS = {
     "Pruned": Schema("nn.Pruned", "indices weight bias rel_error status"),
     "Report": Schema("nn.Report", "layers size_before size_after output_error"),
     "SoftSelector": Schema("nn.SoftSelector", "logits"),
+    "TokenCache": Schema("nn.TokenCache", "keys values offsets"),
     # Companion methods
     "CanonicalPairs": Schema("apps.CanonicalPairs", "status correlations a_weights b_weights"),
     "Clusters": Schema("apps.Clusters", "status labels centres points cost"),

@@ -11,6 +11,7 @@ from jaxcur.nn.penalty import LowRankPenalty
 from jaxcur.nn.pruning import Pruned, prune_neurons
 from jaxcur.nn.report import LayerReport, Report
 from jaxcur.nn.selection import SoftSelector
+from jaxcur.nn.token_cache import TokenCache
 from jaxcur.nn.training import train_only
 
 __getattr__ = lazy_submodules(__name__, "nnx", "linen", "equinox")
@@ -27,6 +28,7 @@ __all__ = [
     "Pruned",
     "Report",
     "SoftSelector",
+    "TokenCache",
     "compress",
     "prune_neurons",
     "train_only",

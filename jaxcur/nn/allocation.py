@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from jaxcur.nn.budget import Choices, share_budget
-from jaxcur.nn.candidates import Group, by_role
+from jaxcur.nn.candidates import Group, as_group, by_dimension, by_role
 from jaxcur.nn.model import Model
 from jaxcur.nn.routes import Counts, Curves, Dimension, Route
 
@@ -16,7 +16,7 @@ def equalised(model: Model, groups: list[Group]) -> list[Group]:
     """Merge the groups whose dimensions play the same part in different blocks."""
     group_of = {dimension: group for group in groups for dimension in group}
     for alike in by_role(model, group_of):
-        merged = tuple(dict.fromkeys(each for dimension in alike for each in group_of[dimension]))
+        merged = as_group(each for dimension in alike for each in group_of[dimension])
         group_of.update(dict.fromkeys(merged, merged))
     return list(dict.fromkeys(group_of.values()))
 
@@ -27,11 +27,6 @@ def allowed_counts(group: Group, multiple_of: int) -> np.ndarray:
     multiple = 1 if getattr(group[0], "counts_heads", False) else multiple_of
     step = multiple * max(2 ** max(full.bit_length() - 8, 0) // multiple, 1)
     return np.unique([min(multiple, full), *range(step, full, step), full])
-
-
-def by_dimension(counts: Mapping[Group, int]) -> dict[Dimension, int]:
-    """Return the count of each dimension that shrinks."""
-    return {each: int(n) for group, n in counts.items() for each in group if n < each.full}
 
 
 class Allocator:
@@ -65,6 +60,8 @@ class Allocator:
                     continue
                 # The loss is taken relative to the remaining signal, because a layer that passes
                 # nothing ruins all the layers after it.
+                stride = dimension.full // group[0].full
+                errors, loss = errors[::stride], loss[::stride]
                 relative = loss / max(loss[0], _TINY)
                 scale = loss[0] if route in known else typical
                 losses[group] += scale * relative / np.maximum(1 - relative, 1e-6)
@@ -74,7 +71,7 @@ class Allocator:
         self.choices = {}
         for group, counts in options.items():
             members = {i for dimension in group for i in dimension.members}
-            sizes = [model.size(dict.fromkeys(group, count), members) for count in counts]
+            sizes = [model.size(by_dimension({group: count}), members) for count in counts]
             self.choices[group] = Choices(counts, np.array(sizes, float), losses[group][counts])
             if max_error is not None:
                 self._restrict(group, max_error**2)
@@ -87,9 +84,9 @@ class Allocator:
         """Allow a route only counts whose predicted error is below this ratio of its present one."""
         for dimension in (d for d in route.dimensions if d in counts):
             group = self._group_of[dimension]
-            allowed = self.choices[group].counts > counts[dimension]
+            allowed = self.choices[group].counts > counts[group[0]]
             self.choices[group] = Choices(*(column[allowed] for column in self.choices[group]))
-            self._restrict(group, self._errors[group][counts[dimension]] * ratio**2)
+            self._restrict(group, self._errors[group][counts[group[0]]] * ratio**2)
 
     @property
     def least(self) -> dict[Dimension, int]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 
 import jax
@@ -11,9 +10,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcur.base.checks import as_array
-from jaxcur.base.numerics import working_dtype
 from jaxcur.base.programs import jit
 from jaxcur.base.pytree import pytree
+from jaxcur.nn import attention
 from jaxcur.nn.matrix import CURMatrix, intermediate_dtype
 
 
@@ -56,22 +55,18 @@ class KVCache:
         Raises:
             ValueError: if the shapes differ, `rank` is out of range or an entry is not finite.
         """
-        keys, values = as_array(keys, "keys"), as_array(values, "values")
-        if keys.ndim < 3 or keys.shape != values.shape:
-            raise ValueError(
-                "keys and values must have one shape, (..., tokens, heads, depth), got "
-                f"{keys.shape} and {values.shape}."
-            )
+        keys, values, mask = attention.as_keys_and_values(keys, values, mask)
         both = jnp.stack([keys, values]).reshape(2, *keys.shape[:-2], -1)
-        if mask is not None:
-            mask = jnp.broadcast_to(as_array(mask, "mask"), keys.shape[:-2]).astype(bool)
-            both = jnp.where(mask[None, ..., None], both, 0)
         factored = CURMatrix.from_dense(both, rank)
         first, second = (jax.tree.map(operator.itemgetter(i), factored) for i in (0, 1))
         return cls(first, second, mask)
 
     def attend(
-        self, query: ArrayLike, keys: ArrayLike | None = None, values: ArrayLike | None = None
+        self,
+        query: ArrayLike,
+        keys: ArrayLike | None = None,
+        values: ArrayLike | None = None,
+        length: ArrayLike | None = None,
     ) -> Array:
         """Compute softmax(Q K^T / sqrt(depth)) V without expanding the prefix.
 
@@ -82,6 +77,8 @@ class KVCache:
                 cache's heads, as in grouped-query attention.
             keys, values: the exact keys and values of the tokens since the prefix. The queries are
                 the last of those tokens, and attend to them causally.
+            length: how many of those tokens there are so far, in all or for each sequence, if
+                `keys` and `values` are buffers of a fixed size. It may be traced.
 
         Returns:
             An array with the shape of `query`.
@@ -90,44 +87,23 @@ class KVCache:
             ValueError: if the shape of `query` does not fit the cache.
             TypeError: if only one of `keys` and `values` is given.
         """
-        if (keys is None) != (values is None):
-            raise TypeError("keys and values go together: give both, or neither.")
-        recent = () if keys is None else (as_array(keys, "keys"), as_array(values, "values"))
-        return _attend(self, as_array(query, "query"), recent)
+        return _attend(self, as_array(query, "query"), attention.as_recent(keys, values, length))
 
 
 @jit
 def _attend(cache: KVCache, query: Array, recent: tuple[Array, ...]) -> Array:
-    *batch, length, query_heads, depth = query.shape
-    heads, remainder = divmod(cache.keys.shape[-1], depth)
-    if remainder or query_heads % heads or tuple(batch) != cache.keys.shape[:-2]:
-        raise ValueError(f"query, {query.shape}, does not fit a cache of {cache.keys.shape}.")
-    dtype = jnp.result_type(query, cache.keys.dtype, *recent, float)
-    K, V, q, recent = jax.tree.map(
-        lambda x: x.astype(intermediate_dtype(dtype)), (cache.keys, cache.values, query, recent)
+    dtype = jnp.result_type(query, cache.keys.dtype, *recent[:2], float)
+    K, V, q = jax.tree.map(
+        lambda x: x.astype(intermediate_dtype(dtype)), (cache.keys, cache.values, query)
     )
+    q = attention.by_key_head(q, K.shape[:-2], K.shape[-1])
 
     def by_head(matrix: CURMatrix) -> Array:
-        return (matrix.core @ matrix.right).reshape(*batch, -1, heads, depth)
+        return (matrix.core @ matrix.right).reshape(*K.shape[:-2], -1, q.shape[-3], q.shape[-1])
 
-    q = q.reshape(*batch, length, heads, -1, depth) / math.sqrt(depth)
-    reduced = jnp.einsum("...qhgd,...rhd->...hgqr", q, by_head(K))
-    scores = jnp.einsum("...hgqr,...tr->...hgqt", reduced, K.left)
-    tokens = scores.shape[-1]
-    visible = jnp.broadcast_to(
-        True if cache.mask is None else cache.mask[..., None, None, None, :], scores.shape
-    )
-    if recent:
-        exact = jnp.einsum("...qhgd,...thd->...hgqt", q, recent[0])
-        causal = jnp.tri(length, exact.shape[-1], exact.shape[-1] - length, bool)
-        scores = jnp.concatenate([scores, exact], -1)
-        visible = jnp.concatenate([visible, jnp.broadcast_to(causal, exact.shape)], -1)
+    def mix(weights: Array) -> Array:
+        return attention.mixed(jnp.einsum("...hgqt,...tr->...hgqr", weights, V.left), by_head(V))
 
-    scores = scores.astype(working_dtype(q.dtype))
-    weights = jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(scores.dtype).min))
-    weights = weights.astype(q.dtype)
-    reduced = jnp.einsum("...hgqt,...tr->...hgqr", weights[..., :tokens], V.left)
-    output = jnp.einsum("...hgqr,...rhd->...qhgd", reduced, by_head(V))
-    if recent:
-        output += jnp.einsum("...hgqt,...thd->...qhgd", weights[..., tokens:], recent[1])
-    return output.reshape(query.shape).astype(dtype)
+    scores = jnp.einsum("...hgqr,...tr->...hgqt", attention.scores_of(q, by_head(K)), K.left)
+    visible = jnp.array(True) if cache.mask is None else cache.mask[..., None, None, None, :]
+    return attention.attend(q, scores, visible, mix, recent).reshape(query.shape).astype(dtype)

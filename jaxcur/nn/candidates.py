@@ -3,7 +3,7 @@
 import collections
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from jaxcur.nn.calibration import Trace
@@ -16,10 +16,20 @@ from jaxcur.nn.structure import Layer, Structure
 from jaxcur.nn.widths import Width
 
 Group = tuple[Dimension, ...]
-"""Dimensions that must have one count."""
+"""Dimensions that must keep the same share. The first is the shortest, and gives the count."""
 
 _FEW = 4  # Up to this many alike layers that fail together are each tried alone.
 _FIXED_IN_CODE = "apply depends on their number"
+
+
+def by_dimension(counts: Mapping[Any, int]) -> dict[Dimension, int]:
+    """From the counts of groups, return that of each dimension that shrinks."""
+    shrinking = ((group, int(n)) for group, n in counts.items() if n < group[0].full)
+    return {each: n * each.full // group[0].full for group, n in shrinking for each in group}
+
+
+def as_group(dimensions: Iterable[Dimension]) -> Group:
+    return tuple(sorted(dict.fromkeys(dimensions), key=lambda dimension: dimension.full))
 
 
 def routes_without_data(model: Model) -> list[Route]:
@@ -48,7 +58,7 @@ class Candidates:
         model: Model,
         trace: Trace,
         comparison: Comparison,
-        narrow: bool,
+        kinds: Collection[str],
         factor: bool,
         bar: Callable[..., Iterable[Any]],
     ):
@@ -56,7 +66,7 @@ class Candidates:
         self._model, self._widths, self._comparison = model, widths, comparison
         model.reasons.update(dict.fromkeys(model.tied & model.free, "it is tied"))
         free = model.free - model.tied - {i for parts in model.factored.values() for i in parts}
-        self.groups = self._accepted_widths(widths.among(free) if narrow else [])
+        self.groups = self._accepted_widths(widths.among(free, kinds))
         accepted = {width for group in self.groups for width in group}
 
         self.routes: list[Route] = []
@@ -83,7 +93,7 @@ class Candidates:
             factorings = self._accepted_factorings([*factorings, *_refactorings(model, layers)])
             self.routes = sorted([*self.routes, *factorings], key=lambda route: route.position)
             self.groups += [(route,) for route in factorings]
-        self._explain(structure, accepted, free, narrow)
+        self._explain(structure, accepted, free, kinds)
 
     def _accepted_widths(self, widths: list[Width]) -> list[Group]:
         """Return the widths at which the user's code still computes the same function."""
@@ -92,11 +102,12 @@ class Candidates:
             # One unit fewer reveals code that needs a divisible width. Half of the units reveal a
             # constant that depends on the width even in half precision. Neighbours differ, to
             # reveal code that takes one layer's width for all.
-            def counts(shift: int) -> Iterator[tuple[Width, int]]:
-                for i, group in enumerate(groups, shift):
-                    yield from ((w, w.full - 1 if i % 2 else w.full // 2) for w in group)
+            def counts(shift: int) -> dict[Dimension, int]:
+                fulls = {tuple(group): group[0].full for group in groups}
+                numbered = enumerate(fulls.items(), shift)
+                return by_dimension({g: n - 1 if i % 2 else n // 2 for i, (g, n) in numbered})
 
-            return all(self._comparison.rescalings(dict(counts(i))) is not None for i in (0, 1))
+            return all(self._comparison.rescalings(counts(i)) is not None for i in (0, 1))
 
         if works(alone := [(width,) for width in widths]):
             return [*alone]
@@ -108,8 +119,9 @@ class Candidates:
             failed += [] if passed else [alike]
         # Some code needs equal widths: in a block's keys and values, or in all its blocks.
         for first, second in itertools.combinations(list(failed), 2):
-            same = (len(first), first[0].full) == (len(second), second[0].full)
-            pairs = list(zip(first, second, strict=False))
+            pairs = list(map(as_group, zip(first, second, strict=False)))
+            ratio = pairs[0][1].full / pairs[0][0].full  # Rotary keys are counted in pairs.
+            same = len(first) == len(second) and ratio in (1, 2)
             if same and first in failed and second in failed and works(pairs):
                 accepted += pairs
                 failed = [alike for alike in failed if alike not in (first, second)]
@@ -128,20 +140,20 @@ class Candidates:
         return passed
 
     def _explain(
-        self, structure: Structure, accepted: set[Any], free: set[int], narrow: bool
+        self, structure: Structure, accepted: set[Any], free: set[int], kinds: Collection[str]
     ) -> None:
         """Record why sums stay whole, and so why the weights that run along them do."""
         self.notes: dict[int, str] = {}
         by_index: dict[int, str] = {}
-        for position in structure.graph.summed if narrow else ():
+        for position in structure.graph.summed if kinds else ():
             causes = {
                 i: f"its width is kept, as {c}" for i, c in self._widths.obstacles[position].items()
             }
             for each in self._widths.sums[position]:
-                if each.width not in accepted:
+                if each.width not in accepted and each.kind in kinds:
                     allowed = free.issuperset(each.width.members)
                     cause = _FIXED_IN_CODE if allowed else "one of their weights must not change"
-                    causes[each.width.index] = f"its {each.kind} are kept, as {cause}"
+                    causes[each.width.index] = f"its {each.noun} are kept, as {cause}"
                     self.notes[position] = causes[each.width.index]
             by_index |= causes
         for i in self._model.free:

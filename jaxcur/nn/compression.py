@@ -2,27 +2,25 @@
 
 import math
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar
 
 from tqdm import tqdm
 
 from jaxcur.base.checks import as_count, check_non_negative
-from jaxcur.nn.allocation import Allocator, allowed_counts, by_dimension, equalised
+from jaxcur.nn.allocation import Allocator, allowed_counts, equalised
 from jaxcur.nn.calibration import Calibration, Mask
-from jaxcur.nn.candidates import Candidates, Group, routes_without_data
-from jaxcur.nn.factoring import Factoring
+from jaxcur.nn.candidates import Candidates, Group, by_dimension, routes_without_data
 from jaxcur.nn.model import Model
-from jaxcur.nn.narrowing import Narrowing
 from jaxcur.nn.parts import Weights
 from jaxcur.nn.passes import Passes
-from jaxcur.nn.removal import remove_dropped
+from jaxcur.nn.removal import shrunk
 from jaxcur.nn.report import Report
 from jaxcur.nn.rescaling import Comparison
-from jaxcur.nn.routes import Counts, Route
-from jaxcur.nn.statistics import as_dense
 from jaxcur.nn.summary import check_reachable, layer_reports
 from jaxcur.nn.verification import compare
+from jaxcur.nn.vocabulary import add_unseen_ids
+from jaxcur.nn.widths import KINDS
 
 Params = TypeVar("Params")
 
@@ -38,7 +36,8 @@ def compress(
     only: str | None = None,
     keep: str | None = None,
     mask: Mask = None,
-    narrow: bool = True,
+    unseen_ids: bool = True,
+    narrow: bool | str | Collection[str] = True,
     factor: bool = True,
     equal_widths: bool = False,
     multiple_of: int = 1,
@@ -64,7 +63,10 @@ def compress(
         keep: a regular expression for parameters that are counted but must stay as they are.
         mask: a key of each batch, or a function of it, that gives false or 0 on padding. By default
             it is a batch's "attention_mask", if it has one of shape (examples, tokens).
-        narrow: false to factor hidden layers too, which loses more but gives cores to train.
+        unseen_ids: whether to replace up to 15% of the ids that look up an embedding by random ones,
+            so that the result also serves tokens that the calibration data lack.
+        narrow: what may be dropped, from "units", "channels", "heads", and the dimensions of
+            "values" and of "keys". False factors hidden layers too, which gives cores to train.
         factor: false to make no `CURMatrix`, so that every weight stays an array.
         equal_widths: give the same size to layers whose names differ only in their digits.
         multiple_of: a number that divides each new width and rank, though not a number of heads.
@@ -94,7 +96,7 @@ def compress(
         raise TypeError("apply and calibration go together: give both, or neither.")
     check_non_negative(max_error, "max_error")
     multiple_of, max_bytes = as_count(multiple_of, "multiple_of"), as_count(max_bytes, "max_bytes")
-    model = Model(params, apply, only, keep)
+    kinds, model = _as_kinds(narrow), Model(params, apply, only, keep)
     size = model.size({})
     limit = _as_limit(budget, size)
 
@@ -109,7 +111,7 @@ def compress(
     else:
         data, advice = Calibration(model, calibration, mask), ""
         comparison = Comparison(model, data.first)
-        found = Candidates(model, data.first.trace, comparison, narrow, factor, bar)
+        found = Candidates(model, data.first.trace, comparison, kinds, factor, bar)
         routes, groups, notes = found.routes, found.groups, found.notes
     groups = equalised(model, groups) if equal_widths else groups
     options = {group: allowed_counts(group, multiple_of) for group in groups}
@@ -123,6 +125,8 @@ def compress(
         }
     else:
         data.read(max_bytes, bar)
+        if unseen_ids:
+            add_unseen_ids(data.fitted)
         passes = Passes(data, routes, bar)
         metrics = passes.metrics(model.weights, isotropic=max_error is not None)
         measured = list(metrics)
@@ -144,14 +148,14 @@ def compress(
             allocator.tighten(route, counts, max_error / fits[route].rel_error)  # type: ignore[operator]
         if too_far:
             continue
-        weights = _shrunk(padded, routes, counts, comparison)
+        weights = shrunk(padded, routes, counts, comparison)
         if calibration is None:
             break
         error, agrees = compare(model, data, passes, padded, weights, bar) if fits else (0.0, True)
 
         def fails_alone(group: Group) -> bool:
             own = {dimension: counts[dimension] for dimension in group if dimension in counts}  # noqa: B023
-            alone = _shrunk(padded, routes, own, comparison)  # noqa: B023
+            alone = shrunk(padded, routes, own, comparison)  # noqa: B023
             return bool(own) and not compare(model, data, passes, padded, alone, bar)[1]  # noqa: B023
 
         # A discrepancy that no single layer causes, such as rounding, is part of the measured error.
@@ -177,20 +181,13 @@ def compress(
     return model.tree(weights), Report(layers, size, model.size(counts), error)
 
 
-def _shrunk(
-    padded: list[Any], routes: list[Route], counts: Counts, comparison: Comparison | None
-) -> list[Any] | None:
-    """Return the weights at their final shapes, or None if the model's code cannot take those."""
-    weights, rescalings = Weights(padded), comparison.rescalings(counts) if comparison else []
-    if rescalings is None:
-        return None
-    for part, ratio in rescalings:
-        part.write(weights, as_dense(part.read(weights)) * ratio)
-    remove_dropped(weights, (route for route in routes if isinstance(route, Narrowing)), counts)
-    for route in routes:
-        if isinstance(route, Factoring) and route in counts:
-            route.shrink(weights)
-    return list(weights)
+def _as_kinds(narrow: Any) -> Collection[str]:
+    if not isinstance(narrow, Collection):
+        return KINDS if narrow else ()
+    kinds = {narrow} if isinstance(narrow, str) else set(narrow)
+    if not kinds.issubset(KINDS):
+        raise ValueError(f"narrow must be true, false or some of {KINDS}, got {narrow!r}.")
+    return kinds
 
 
 def _as_limit(budget: Any, size: int) -> int:

@@ -4,7 +4,6 @@ Equinox's own layers use their weight through `@` or an index, so they hold a `C
 By default `compress` maps the model over each batch's first axis.
 """
 
-import copy
 from typing import Any
 
 import jax
@@ -102,17 +101,33 @@ def _arrays(model: eqx.Module) -> dict[str, Any]:
 def _rebuild(model: eqx.Module, arrays: dict[str, Any]) -> eqx.Module:
     leaves = named_leaves(model, _is_factored) | arrays
     model = jax.tree.unflatten(jax.tree.structure(model, _is_factored), leaves.values())
-    return jax.tree.map(_with_true_sizes, model, is_leaf=lambda x: type(x) is eqx.nn.Linear)
+    return _with_true_sizes(model)
 
 
-def _with_true_sizes(node: Any) -> Any:
-    """Update the widths that a linear layer records. In `eqx.nn.Shared`, it may have no weight."""
-    if type(node) is eqx.nn.Linear and hasattr(node.weight, "shape"):
-        node, sizes = copy.copy(node), node.weight.shape[-2:]
-        for field, size in zip(("out_features", "in_features"), sizes, strict=True):
-            if getattr(node, field) != "scalar":
-                object.__setattr__(node, field, size)  # Static fields have no public setter.
-    return node
+def _with_true_sizes(tree: Any) -> Any:
+    """Update the widths that layers record. In `eqx.nn.Shared`, a layer may have no weight."""
+    sizes = {}
+    if type(tree) is eqx.nn.Linear and hasattr(tree.weight, "shape"):
+        sizes = dict(zip(("out_features", "in_features"), tree.weight.shape[-2:], strict=True))
+    elif isinstance(tree, eqx.nn.Conv) and hasattr(tree.weight, "shape"):
+        outputs, inputs = tree.weight.shape[-tree.num_spatial_dims - 2 :][:2]
+        sizes = {"out_channels": outputs, "in_channels": inputs * tree.groups}
+    elif type(tree) is eqx.nn.MultiheadAttention:
+        weights = {"qk_size": tree.query_proj.weight, "vo_size": tree.value_proj.weight}
+        shapes = {field: w.shape for field, w in weights.items() if hasattr(w, "shape")}
+        sizes = {field: shape[-2] // tree.num_heads for field, shape in shapes.items()}
+
+    def is_inner_layer(node: Any) -> bool:
+        return node is not tree and isinstance(node, eqx.Module)
+
+    # This makes a copy, whose static fields can then be set.
+    result = jax.tree.map(
+        lambda x: _with_true_sizes(x) if is_inner_layer(x) else x, tree, is_leaf=is_inner_layer
+    )
+    for field, size in sizes.items():
+        if getattr(result, field) != "scalar":
+            object.__setattr__(result, field, size)
+    return result
 
 
 def _factorable(model: eqx.Module) -> set[str]:

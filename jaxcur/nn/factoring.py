@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcur.nn.weighted_id import factor
 from jaxcur.nn.matrix import CURMatrix
 from jaxcur.nn.moments import Moments
 from jaxcur.nn.parts import Weights
 from jaxcur.nn.routes import Counts, Curves, Dimension, Fit, Route, Samples
 from jaxcur.nn.statistics import as_dense, measured_error, moments_of
+from jaxcur.nn.weighted_id import factor
 
 
 @dataclasses.dataclass(eq=False)

@@ -4,7 +4,7 @@ Variables are plain trees, which `jaxcur.save` and `jaxcur.load` take as they ar
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -96,20 +96,26 @@ def _dense(layer: Any, x: ArrayLike) -> Array:
 
 
 def _run_compressed(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-    """Intercept each dense layer whose kernel no longer has the shape that it declares."""
-    layer = context.module
-    if type(layer) in (nn.Dense, CURDense) and context.method_name == "__call__":
-        kernel = nn.unbox(layer.get_variable("params", "kernel"))
-        x = args[0] if args else next(iter(kwargs.values()))
-        if isinstance(kernel, CURMatrix) or (
-            kernel is not None and kernel.shape != (x.shape[-1], layer.features)
-        ):
-            return _dense(layer, x)
-    return call(*args, **kwargs)
+    """Intercept each layer whose kernel no longer has the shape that it declares."""
+    layer: Any = context.module
+    known = type(layer) in (nn.Dense, CURDense, nn.DenseGeneral, nn.Conv)
+    if not (known and context.method_name == "__call__" and layer.has_variable("params", "kernel")):
+        return call(*args, **kwargs)
+    kernel, declared = nn.unbox(layer.get_variable("params", "kernel")), layer.features
+    if isinstance(kernel, CURMatrix) and type(layer) in (nn.Dense, CURDense):
+        return _dense(layer, args[0] if args else next(iter(kwargs.values())))
+    features = (
+        kernel.shape[-len(declared) :] if isinstance(declared, Sequence) else kernel.shape[-1]
+    )
+    object.__setattr__(layer, "features", features)  # A module is frozen.
+    try:
+        return call(*args, **kwargs)
+    finally:
+        object.__setattr__(layer, "features", declared)
 
 
 def apply(model: nn.Module, variables: Any, *args: Any, **kwargs: Any) -> Any:
-    """Run a model on variables whose dense layers may have been narrowed or factored.
+    """Run a model on variables whose layers may have been narrowed or factored.
 
     Args:
         model: the original module.

@@ -101,11 +101,12 @@ class Narrowing(Route):
 
     def _result(self, counts: Counts, rel_error: float) -> Fit:
         shrunk = [each for each in self.sums if each.width in counts]
+        shrunk.sort(key=lambda each: each.kind)
         notes, indices = [], np.sort(self.kept(counts))
         for each in shrunk:
             entries = 1 if isinstance(self.product, Layer) else self.blocks(each).shape[2]
             kept, full = counts[each.width] * entries, each.width.full * entries
-            notes.append(f"{kept} of {full} {each.kind}")
+            notes.append(f"{kept} of {full} {each.noun}")
         if len(shrunk) == 1 and not shrunk[0].groups:
             indices = np.sort(self.orders[shrunk[0]][0, : counts[shrunk[0].width]])
         return Fit(indices, rel_error, ", ".join(notes))
@@ -149,7 +150,7 @@ class LayerNarrowing(Narrowing):
         for each in self.sums:
             blocks = self.blocks(each)
             blocks = None if each.width.full == len(W) else blocks
-            order, gains = rank_units(inputs, W, count, centred, blocks)
+            order, gains, self._ridge = rank_units(inputs, W, count, centred, blocks, float(TUNE["ridge"]))
             self.orders[each] = np.asarray(order)
             losses = np.cumsum(np.append(np.asarray(gains, float), 0)[::-1])[::-1]
             curves.append(Curves(losses, losses * scale**2))
@@ -161,10 +162,10 @@ class LayerNarrowing(Narrowing):
         joint = moments_of(batches, W)
         assert joint
         # The shapes are rounded up, to compile less often.
-        count, step = len(kept), -(-len(W) // 2)
+        count, step = len(kept), -(-len(W) // (4 if len(W) > 1024 else 1))
         units = np.concatenate([kept, np.setdiff1d(np.arange(len(W)), kept)])
         units = units[: -(-count // step) * step]
-        own, (weight, offset) = refit(joint, W, units, count, self.bias is not None)
+        own, (weight, offset) = refit(joint, W, units, count, self.bias is not None, self._ridge, float(TUNE["drift"]))
         layer.weight.write_matrix(weights, weight, layer.rows + layer.columns)
         if self.bias:
             bias = self.bias.matrix(weights, [], layer.columns)

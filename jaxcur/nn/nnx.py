@@ -189,8 +189,6 @@ def _rebuild(model: nnx.Module, arrays: dict[str, Any]) -> nnx.Module:
                 object.__setattr__(layer, "__class__", _FACTORED_CLASS[type(layer)])
             layer._set_factors(factors[name])
             placed.add(name)
-        if type(layer) in (nnx.Linear, CURLinear) and name in arrays:
-            layer.in_features, layer.out_features = arrays[name].shape[-2:]
 
     paths = {_name(*path): path for path, _ in nnx.to_flat_state(nnx.state(model))}
     unplaced = {name: x for name, x in arrays.items() if name not in placed}
@@ -201,7 +199,27 @@ def _rebuild(model: nnx.Module, arrays: dict[str, Any]) -> nnx.Module:
     if extra_names := _arrays(model).keys() - arrays.keys() if placed else None:
         raise ValueError(f"A factored matrix is tied to {min(extra_names)}, which cannot hold it.")
     nnx.update(model, nnx.traversals.unflatten_mapping({paths[n]: x for n, x in unplaced.items()}))
+    for _, layer in nnx.iter_graph(model):
+        _record_sizes(layer)
     return model
+
+
+def _record_sizes(layer: Any) -> None:
+    """Update the widths that a layer records beside its parameters, which may be stacked."""
+    if type(layer) in (nnx.Linear, CURLinear):
+        layer.in_features, layer.out_features = layer.kernel.shape[-2:]
+    elif type(layer) is nnx.LinearGeneral:
+        shape, n_in, n_out = layer.kernel.shape, len(layer.in_features), len(layer.out_features)
+        layer.in_features, layer.out_features = shape[-n_out - n_in : -n_out], shape[-n_out:]
+    elif type(layer) is nnx.Conv:
+        layer.kernel_shape = shape = layer.kernel.shape[-len(layer.kernel_shape) :]
+        layer.in_features, layer.out_features = shape[-2] * layer.feature_group_count, shape[-1]
+    elif type(layer) is nnx.BatchNorm:
+        layer.num_features = layer.mean.shape[-1]
+    elif type(layer) is nnx.MultiHeadAttention:
+        layer.num_heads, layer.head_dim = layer.query.kernel.shape[-2:]
+        layer.num_kv_heads = layer.key.kernel.shape[-2]
+        layer.qkv_features = layer.num_heads * layer.head_dim
 
 
 def _factorable(model: nnx.Module) -> set[str]:

@@ -13,6 +13,8 @@ With d units and n outputs, that costs O(d^2 (d + n)) operations, whatever the n
 from __future__ import annotations
 
 import functools
+import json
+import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -37,9 +39,7 @@ from jaxcur.linalg.regression import backward_elimination, block_elimination
 from jaxcur.nn.arguments import as_weight
 from jaxcur.nn.moments import Moments
 
-import os, json
-
-TUNE = dict(drift=1, outlier=16, shrink=0.1, back=1000, rotate=1) | json.loads(
+TUNE = dict(ridge=0.5, drift=1, outlier=16, shrink=0.1, back=1000, rotate=1) | json.loads(
     os.environ.get("TUNE", "{}")
 )
 _RIDGE = 0.5  # It multiplies a dropped unit's residual variance and the units per sample.
@@ -123,9 +123,10 @@ def prune_neurons(
 @full_precision()
 def _prune(moments: Moments, w_out: Array, count: int, bias: bool) -> Pruned:
     layer, dtype = _Regression.of(moments, w_out, bias), w_out.dtype
-    kept = rank_units(moments, w_out, count, bias)[0][0, :count]
+    kept = rank_units(moments, w_out, count, bias).order[0, :count]
     trained = take(w_out, kept)
-    weight = (trained + layer.folded(kept, count) * take(layer.row_scales, kept)).astype(dtype)
+    folded = layer.folded(kept, count, layer.ridge(kept))
+    weight = (trained + folded * take(layer.row_scales, kept)).astype(dtype)
 
     # The bias and the error are those of the weight after its rounding to the model's dtype.
     change = (trained.astype(layer.W.dtype) - weight) / take(layer.row_scales, kept)
@@ -180,55 +181,79 @@ class _Regression(NamedTuple):
         G = take(take(self.G, units), units, 1) + ridge * jnp.eye(len(units), dtype=self.G.dtype)
         return whitener(jnp.where(kept & kept[:, None], G, 0))
 
-    def ridge(self, units: Array, count: Array | int) -> Array:
+    def ridge(self, kept: Array) -> Array:
         """Return an empirical Bayes ridge, which vanishes with ample samples or a zero residual."""
-        explained = squared_norm(self.whitener(units, count, 0) @ take(self.G, units))
-        residual, n = jnp.maximum(diagonal(self.G).sum() - explained, 0), len(self.G)
-        degrees_of_freedom = jnp.maximum(self.samples - count, 1)
-        return _RIDGE * residual / jnp.maximum(n - count, 1) * n / degrees_of_freedom
+        n, count = len(self.G), len(kept)
+        explained = squared_norm(self.whitener(kept, count, 0) @ take(self.G, kept))
+        residual = jnp.maximum(diagonal(self.G).sum() - explained, 0)
+        return _RIDGE * residual / max(n - count, 1) * n / jnp.maximum(self.samples - count, 1)
 
-    def folded(self, units: Array, count: Array | int) -> Array:
-        """Return what the rows of W at `units` gain by standing in for those that are dropped."""
-        Z = self.whitener(units, count, self.ridge(units, count))
+    def folded(
+        self, units: Array, count: Array | int, ridge: Array, overlaps: Array | None = None
+    ) -> Array:
+        """Return what the rows of W at `units` gain by standing in for those that are dropped.
+
+        `overlaps` are the units' covariances with further targets, whose coefficients then follow.
+        """
+        Z = self.whitener(units, count, ridge)
         dropped = self.W.at[units].multiply((jnp.arange(len(units)) >= count)[:, None])
-        return Z.T @ (Z @ (take(self.G, units) @ dropped))
+        targets = take(self.G, units) @ dropped
+        return Z.T @ (Z @ (targets if overlaps is None else jnp.hstack([targets, overlaps])))
+
+
+class Ranking(NamedTuple):
+    """The result of backward elimination.
+
+    Attributes:
+        order: for each group, its units or blocks, most useful first.
+        gains: the decrease in the mean squared error due to each place in that order, over the
+            squared scales of the moments and of the weight.
+        ridge: the ridge that was used, over the mean variance.
+    """
+
+    order: Array
+    gains: Array
+    ridge: Array
 
 
 @functools.partial(jit, static_argnames=("count", "bias"))
 @full_precision()
 def rank_units(
-    moments: Moments, w_out: Array, count: int, bias: bool, blocks: Array | None = None
-) -> tuple[Array, Array]:
+    moments: Moments,
+    w_out: Array,
+    count: int,
+    bias: bool,
+    blocks: Array | None = None,
+    caution: float = 1.0,
+) -> Ranking:
     """Order the units by backward elimination, with the ridge that suits keeping `count` of them.
 
     Args:
         blocks: if units must go together, as `block_elimination` takes them.
-
-    Returns:
-        For each group, the units or blocks, most useful first. Then the decrease in the mean
-        squared error due to each place in that order, over the squared scales of the arguments.
+        caution: a factor for the ridge.
     """
     layer = _Regression.of(*lax.stop_gradient((moments, w_out)), bias)
     variances, n = diagonal(layer.G), len(layer.G)
+    shared = caution * layer.ridge(jnp.argsort(-variances)[:count])
     # The second term bounds the condition number, so that the inverse keeps half of its digits.
-    ridge = layer.ridge(jnp.argsort(-variances)[:count], count)
-    ridge += epsilon(variances) ** 0.5 / 4 * variances + jnp.finfo(variances.dtype).tiny ** 0.5
+    ridge = shared + epsilon(shared) ** 0.5 / 4 * variances + jnp.finfo(shared.dtype).tiny ** 0.5
     deviations = jnp.sqrt(variances + ridge)
     Z = layer.whitener(jnp.arange(n), n, ridge) * deviations
     P, W = Z.T @ Z, layer.W * deviations[:, None]
     order, costs = backward_elimination(P, W) if blocks is None else block_elimination(P, W, blocks)
-    return jnp.atleast_2d(order)[:, ::-1], costs[::-1]
+    return Ranking(jnp.atleast_2d(order)[:, ::-1], costs[::-1], safe_divide(shared, variances.mean()))
 
 
 @functools.partial(jit, static_argnames="bias")
 @full_precision()
 def refit(
-    joint: Moments, w_out: Array, units: Array, count: Array, bias: bool
+    joint: Moments, w_out: Array, units: Array, count: Array, bias: bool, ridge: Array, c: float
 ) -> list[tuple[Array, Array]]:
     """Fit a layer to the first `count` of `units`, and make up for the errors of earlier layers.
 
     Args:
         joint: the moments of the layer's inputs, followed by the errors that its outputs inherit.
+        ridge: as `rank_units` gives it.
 
     Returns:
         A weight, which is zero at the dropped units, and a change in the bias: first without the
@@ -236,19 +261,18 @@ def refit(
     """
     n = len(w_out)
     layer, kept = _Regression.of(joint.leading(n), w_out, bias), jnp.arange(len(units)) < count
-    rows = take(w_out, units) + layer.folded(units, count) * take(layer.row_scales, units)
+    second, variances = joint.scaled_second(centred=bias), diagonal(layer.G)
+    # The inherited errors are mostly noise to this layer, so they raise the ridge.
+    noise = diagonal(second)[n:].sum() / layer.scale / layer.scale / jnp.maximum(joint.count - count, 1)
+    ridge = ridge * variances.mean() + c * noise
+    overlaps = take(second[:n, n:] * layer.norms[:, None], units) / layer.scale
+    changes = layer.folded(units, count, ridge, overlaps) * take(layer.row_scales, units)
+    folded, correction = jnp.split(changes, 2, axis=1)
 
-    # This regression has standardised inputs, and a ridge that grows as it explains less.
-    second = joint.scaled_second(centred=bias)
-    overlaps = take(second[:n, n:] * layer.norms[:, None], units)
-    ridge = take(diagonal(layer.G), units) * TUNE["drift"] * count / joint.count
-    Z = layer.whitener(units, count, ridge)
-    correction = Z.T @ (Z @ overlaps) * take(layer.norms, units)[:, None]
-
-    def padded(rows: Array, inherited: Array | float) -> tuple[Array, Array]:
-        rows = jnp.where(kept[:, None], rows, 0).astype(w_out.dtype)
+    def padded(change: Array, inherited: Array | float) -> tuple[Array, Array]:
+        rows = jnp.where(kept[:, None], take(w_out, units) + change, 0).astype(w_out.dtype)
         weight = jnp.zeros_like(w_out).at[units].set(rows)
         lost = joint.scaled_mean[:n] @ (w_out.astype(second.dtype) - weight)
         return weight, bias * (lost + inherited) * joint.scale
 
-    return [padded(rows, 0), padded(rows + correction, joint.scaled_mean[n:])]
+    return [padded(folded, 0), padded(folded + correction, joint.scaled_mean[n:])]

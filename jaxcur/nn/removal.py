@@ -7,9 +7,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcur.nn.factoring import Factoring
 from jaxcur.nn.narrowing import Narrowing
-from jaxcur.nn.parts import Part
-from jaxcur.nn.routes import Counts
+from jaxcur.nn.parts import Part, Weights
+from jaxcur.nn.rescaling import Comparison
+from jaxcur.nn.routes import Counts, Route
+from jaxcur.nn.statistics import as_dense
 from jaxcur.nn.widths import Width
 
 _Choice = tuple[
@@ -17,7 +20,23 @@ _Choice = tuple[
 ]  # a part, its groups, and the positions that each keeps
 
 
-def remove_dropped(weights: list[Any], routes: Iterable[Narrowing], counts: Counts) -> None:
+def shrunk(
+    padded: list[Any], routes: list[Route], counts: Counts, comparison: Comparison | None
+) -> list[Any] | None:
+    """Return the weights at their final shapes, or None if the model's code cannot take those."""
+    weights, rescalings = Weights(padded), comparison.rescalings(counts) if comparison else []
+    if rescalings is None:
+        return None
+    for part, ratio in rescalings:
+        part.write(weights, as_dense(part.read(weights)) * ratio)
+    _remove_dropped(weights, (route for route in routes if isinstance(route, Narrowing)), counts)
+    for route in routes:
+        if isinstance(route, Factoring) and route in counts:
+            route.shrink(weights)
+    return list(weights)
+
+
+def _remove_dropped(weights: list[Any], routes: Iterable[Narrowing], counts: Counts) -> None:
     """Give the weights that run along narrowed widths their final shapes."""
     choices: dict[tuple[int, Width], list[_Choice]] = collections.defaultdict(list)
     for route in routes:

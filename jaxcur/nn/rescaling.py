@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxcur.nn.calibration import Batch
-from jaxcur.nn.indices import PRODUCTS, REDUCTIONS, VIEWS
+from jaxcur.nn.indices import PRODUCTS, REDUCTIONS, SLICES, VIEWS
 from jaxcur.nn.model import Model
 from jaxcur.nn.parts import Part
 from jaxcur.nn.program import Program, Step
@@ -140,8 +140,12 @@ class Comparison:
 
 
 def _sizes(program: Program, size: Any = None) -> Iterator[Any]:
-    """Yield the sizes of what each product and reduction reads and makes."""
+    """Yield the sizes of what products, reductions and slices read and make, and where they cut."""
     size = size or (lambda value: math.prod(program.shapes[value]))
     for step in program.steps:
-        if step.name in PRODUCTS or step.name in REDUCTIONS:
+        if step.name in (*PRODUCTS, *REDUCTIONS, *SLICES):
             yield step.name, [size(value) for value in step.inputs + step.outputs]
+        if step.name in ("slice", "dynamic_slice") and not step.params.get("strides"):
+            starts = step.params.get("start_indices") or map(program.scalar, step.inputs[1:])
+            pairs = zip(starts, program.shapes[step.inputs[0]], strict=True)
+            yield [int(start) / length for start, length in pairs if start]

@@ -20,7 +20,7 @@ from jaxcur.nn.indices import JOINS, PRODUCTS, SLICES, VIEWS, Cut
 from jaxcur.nn.parts import Part, any_overlap, outermost
 from jaxcur.nn.structure import Layer, Product, Structure
 
-UNITS, CHANNELS, HEADS, VALUES, KEYS = "units", "channels", "heads", "value dims", "key dims"
+KINDS = UNITS, CHANNELS, HEADS, VALUES, KEYS = "units", "channels", "heads", "values", "keys"
 _LINEAR = {*VIEWS, *SLICES, *JOINS, *PRODUCTS, "add", "div", "mul", "neg", "reduce_sum", "sub"}
 
 
@@ -88,7 +88,7 @@ class Sum:
     Attributes:
         origins: that of the product's input, and that of its other operand.
         groups: the indices, such as heads, for each position of which it makes its own choice.
-        kind: what the positions are, for the report.
+        kind: what its positions are, from `KINDS`.
     """
 
     width: Width
@@ -99,6 +99,10 @@ class Sum:
     @property
     def parts(self) -> list[Part]:
         return [part for origin in self.origins for part in origin.parts]
+
+    @property
+    def noun(self) -> str:
+        return {VALUES: "value dimensions", KEYS: "key dimensions"}.get(self.kind, self.kind)
 
     @property
     def can_rotate(self) -> bool:
@@ -242,10 +246,12 @@ class Widths:
         layout = structure.layout(value, axes, extra)
         return Product(position, value, layout, extra + summed, value, layout, (axes, axes))
 
-    def among(self, weights: Collection[int]) -> list[Width]:
-        """Return the widths that only these weights have, in program order."""
-        widths = (each.width for position in self.products for each in self.sums[position])
-        return [w for w in dict.fromkeys(widths) if all(i in weights for i in w.members)]
+    def among(self, weights: set[int], kinds: Collection[str]) -> list[Width]:
+        """Return the widths of these kinds that only these weights have, in program order."""
+        sums = [each for position in self.products for each in self.sums[position]]
+        excluded = {each.width for each in sums if each.kind not in kinds}
+        widths = dict.fromkeys(each.width for each in sums if each.width not in excluded)
+        return [width for width in widths if weights.issuperset(width.members)]
 
 
 def _kind(layer: Layer | None, origin: Origin) -> str:
