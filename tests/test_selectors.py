@@ -132,6 +132,14 @@ def test_pivots_in_blocks_are_nearly_as_good_as_single_ones(monkeypatch):
     assert trace_left(in_blocks) < 1.02 * trace_left(np.asarray(greedy_pivots(F, p, 72)))
 
 
+@pytest.mark.parametrize("n", [9, 70])
+@full_precision()
+def test_greedy_pivots_can_take_every_column(n):
+    F = np.linalg.qr(gaussian(n, 5))[0].T
+    pivots = jax.jit(greedy_pivots, static_argnums=2)(F, np.zeros(n, "f4"), n)
+    assert sorted(pivots.tolist()) == list(range(n))
+
+
 def test_a_block_admits_no_dependent_or_repeated_columns():
     """Copies are alike, but no two of the columns that share a plane are."""
     rng, run = np.random.default_rng(0), jax.jit(lambda A: jaxcur.select_columns(A, 72).indices)

@@ -259,12 +259,12 @@ def stored(X: State) -> State:
 
 def stored_transpose(X: Array) -> Array:
     """`X.T`, in memory. Folded into a product, a transpose can make XLA copy the other operand."""
-    return lax.optimization_barrier(lax.optimization_barrier(X).T)
+    return stored(stored(X).T)
 
 
 def batched_like(X: Array, A: Array) -> Array:
     """X, made to depend on A. Under vmap, `X @ A` copies A if the batch shares X."""
-    return jnp.where(jnp.isnan(A[:1, :1]), 0, lax.optimization_barrier(X))
+    return jnp.where(jnp.isnan(A[:1, :1]), 0, stored(X))
 
 
 def thin_product(X: Array, Y: Array) -> Array:

@@ -2,8 +2,9 @@
 
 Column j lowers the trace of P's Schur complement by its gain, (P^2)_jj / P_jj. A round takes a
 block of columns that have nearly the largest gain and are nearly orthogonal, and eliminates them by
-one step of block Cholesky. So k pivots take about seven rounds of products, however large k is.
-Filtering a block in this way is from Dong, Chen, Martinsson and Pearce (2024).
+one step of block Cholesky. So many pivots take about seven rounds of products, however many there
+are. A few are taken one at a time. Filtering a block in this way is from
+Dong, Chen, Martinsson and Pearce (2024).
 """
 
 import math
