@@ -26,7 +26,10 @@ def exact(keys, values):
 
 def evicted(q, k, v, share, window):
     """Half are the latest tokens. The rest got most attention from the last `window` queries."""
-    count, q = int(share * PREFIX), q[:, -window:].reshape(len(q), window, k.shape[2], -1, k.shape[3])
+    count, q = (
+        int(share * PREFIX),
+        q[:, -window:].reshape(len(q), window, k.shape[2], -1, k.shape[3]),
+    )
     scores = jnp.einsum("bqhgd,bkhd->bhgqk", q, k) / k.shape[-1] ** 0.5
     causal = jnp.tri(window, PREFIX, PREFIX - window, bool)
     mass = jax.nn.softmax(jnp.where(causal, scores, -1e30)).sum((2, 3))
@@ -51,7 +54,9 @@ def truncated(q, k, v, share):
 
 def factored(q, k, v, share):
     width = k[0, 0].size
-    return nn.KVCache.compress(k, v, int(max(np.roots([1, PREFIX + width, -share * PREFIX * width]))))
+    return nn.KVCache.compress(
+        k, v, int(max(np.roots([1, PREFIX + width, -share * PREFIX * width])))
+    )
 
 
 def selected(q, k, v, share):

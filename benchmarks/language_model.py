@@ -46,8 +46,12 @@ def main():
         del small
 
     dense, stats = scores(params), baselines.statistics(params, calibration)
-    print(f"\nThe dense model has {dense[0]:.2f} on the same source, and {dense[1]:.2f} on the other.")
-    print("\n| kept | text | whitened SVD | MoDeGPT | `compress` | rise over SVD's | over MoDeGPT's |")
+    print(
+        f"\nThe dense model has {dense[0]:.2f} on the same source, and {dense[1]:.2f} on the other."
+    )
+    print(
+        "\n| kept | text | whitened SVD | MoDeGPT | `compress` | rise over SVD's | over MoDeGPT's |"
+    )
     print("|---" * 7 + "|")
     for share, ours in results.items():
         svd = scores(baselines.whitened_svd(params, stats, share))

@@ -47,7 +47,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path, help="a folder, which must not exist")
     parser.add_argument("--model", default=decoder.SMOL)
-    parser.add_argument("--budget", type=float, default=0.75, help="the share of the blocks to keep")
+    parser.add_argument(
+        "--budget", type=float, default=0.75, help="the share of the blocks to keep"
+    )
     parser.add_argument("--text", help="a file of text like that which the model will see")
     arguments = parser.parse_args()
     if arguments.output.exists():

@@ -53,8 +53,9 @@ def test_a_mask_finds_its_axes():
 
 
 def test_a_long_iterator_is_sampled_evenly_within_the_memory_allowed():
-    data = Calibration(Model(PLAIN, plain, None, None), (X[:10] * 0 + i for i in range(400)), None)
-    data.read(40 * 2 * 10 * UNITS * 4, lambda items, _: items)
+    batches, each = (X * 0 + i for i in range(400)), 2 * len(X) * UNITS * 4
+    data = Calibration(Model(PLAIN, plain, None, None), batches, None, 42 * each)
+    data.read(lambda items, _: items)
     kept = [float(batch.data[0, 0]) for batch in data.batches]
     assert len(set(kept)) == 40
     assert np.histogram(kept, 4, (0, 400))[0].min() >= 5
@@ -67,7 +68,10 @@ def residual_blocks(params, x):
 
 
 BLOCKS = [
-    {name: gaussian(*w.shape, seed=10 * i + j) * w.std() for j, (name, w) in enumerate(PLAIN.items())}
+    {
+        name: gaussian(*w.shape, seed=10 * i + j) * w.std()
+        for j, (name, w) in enumerate(PLAIN.items())
+    }
     for i in range(3)
 ]
 
@@ -90,7 +94,9 @@ def test_each_layer_corrects_the_errors_of_those_before_it():
 def test_recomputing_activations_changes_nothing(monkeypatch):
     expected, _ = compress(BLOCKS, 0.4, residual_blocks, X)
     monkeypatch.setattr(segments, "_CHECKPOINT_BYTES", 0)
-    jax.tree.map(np.testing.assert_array_equal, compress(BLOCKS, 0.4, residual_blocks, X)[0], expected)
+    jax.tree.map(
+        np.testing.assert_array_equal, compress(BLOCKS, 0.4, residual_blocks, X)[0], expected
+    )
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,12 @@ def cache(A):
     return prefix.attend(5 * keys[:2], keys[:3], values[:3])
 
 
+def token_cache(A):
+    keys, values = A.reshape(M, 2, -1), A[::-1].reshape(M, 2, -1)
+    prefix = nn.TokenCache.compress(normal(*keys.shape), keys, values, 8, mask=np.arange(M) < M - 3)
+    return prefix.attend(5 * keys[:2], keys[:3], values[:3])
+
+
 def lora(A):
     start = nn.CURLoRA.init(KEY, A, RANK)
     update = nn.CURMatrix(start.update.left, A[:RANK, :RANK], start.update.right)
@@ -86,7 +92,17 @@ def assert_derivatives_match(function, paths):
 
 @pytest.mark.parametrize(
     "function",
-    [layers, cache, lora, moments, pruned_activations, pruned_weight, penalty, soft_selection],
+    [
+        layers,
+        cache,
+        token_cache,
+        lora,
+        moments,
+        pruned_activations,
+        pruned_weight,
+        penalty,
+        soft_selection,
+    ],
 )
 @pytest.mark.exhaustive(but="pruned")
 def test_derivatives_on_every_kind_of_spectrum(function, x64):

@@ -1,4 +1,4 @@
-"""An accelerator pays for each step of a loop, and tunes each distinct product. Both are bounded."""
+"""Bounds on the loop steps that an accelerator pays for, and on the products that it tunes."""
 
 import contextlib
 import re

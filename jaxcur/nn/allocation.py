@@ -7,7 +7,7 @@ import numpy as np
 from jaxcur.nn.budget import Choices, share_budget
 from jaxcur.nn.candidates import Group, as_group, by_dimension, by_role
 from jaxcur.nn.model import Model
-from jaxcur.nn.routes import Counts, Curves, Dimension, Route
+from jaxcur.nn.routes import Counts, Curves, Dimension, Fit, Route
 
 _TINY = np.finfo(float).tiny
 
@@ -46,6 +46,7 @@ class Allocator:
     ):
         """`measured` are the routes whose losses are changes in the model's output."""
         self._model, self._routes = model, list(curves)
+        self._max_error = np.inf if max_error is None else max_error
         self._group_of = {dimension: group for group in options for dimension in group}
         # The other routes are taken to matter as much as the typical one.
         totals = {route: max(c.losses[0] for c in own) for route, own in curves.items()}
@@ -58,12 +59,12 @@ class Allocator:
             for dimension, (errors, loss) in zip(route.dimensions, own, strict=True):
                 if (group := self._group_of.get(dimension)) is None:
                     continue
-                # The loss is taken relative to the remaining signal, because a layer that passes
-                # nothing ruins all the layers after it.
                 stride = dimension.full // group[0].full
                 errors, loss = errors[::stride], loss[::stride]
                 relative = loss / max(loss[0], _TINY)
                 scale = loss[0] if route in known else typical
+                # The loss is taken relative to the remaining signal, because a layer that passes
+                # nothing ruins all the layers after it.
                 losses[group] += scale * relative / np.maximum(1 - relative, 1e-6)
                 errors = errors / max(errors[0], _TINY) * len(own)
                 self._errors[group] = np.maximum(self._errors[group], errors)
@@ -80,13 +81,16 @@ class Allocator:
         allowed = self._errors[group][self.choices[group].counts] <= squared_error
         self.choices[group] = Choices(*(column[allowed] for column in self.choices[group]))
 
-    def tighten(self, route: Route, counts: Counts, ratio: float) -> None:
-        """Allow a route only counts whose predicted error is below this ratio of its present one."""
-        for dimension in (d for d in route.dimensions if d in counts):
-            group = self._group_of[dimension]
-            allowed = self.choices[group].counts > counts[group[0]]
-            self.choices[group] = Choices(*(column[allowed] for column in self.choices[group]))
-            self._restrict(group, self._errors[group][counts[group[0]]] * ratio**2)
+    def tighten(self, fits: Mapping[Route, Fit], counts: Counts) -> bool:
+        """If some fits exceed `max_error`, though they were not predicted to, allow them less."""
+        failed = {r: fit for r, fit in fits.items() if fit.rel_error > self._max_error}
+        for route, fit in failed.items():
+            for group in {self._group_of[d] for d in route.dimensions if d in counts}:
+                count, choices = counts[group[0]], self.choices[group]
+                self.choices[group] = Choices(*(x[choices.counts > count] for x in choices))
+                predicted = self._errors[group][count]
+                self._restrict(group, predicted * (self._max_error / fit.rel_error) ** 2)
+        return bool(failed)
 
     @property
     def least(self) -> dict[Dimension, int]:
@@ -105,6 +109,7 @@ class Allocator:
             if route.samples <= needed:
                 raise ValueError(
                     f"{route.name} saw {route.samples} calibration samples, too few to keep "
-                    f"{needed} units. Give it more than that, and if you can several times more."
+                    f"{needed} units. Give it more than that, and if you can several times more. "
+                    "If you did, raise max_bytes."
                 )
         return counts

@@ -73,7 +73,9 @@ def attend(
     length = jnp.broadcast_to(recent[2], query.shape[:-4])[..., None]
     ahead = jnp.arange(recent[0].shape[-3]).reshape((1,) * (length.ndim - 1) + (-1,)) - length
     # Slots that are not yet filled may hold anything.
-    keys, values = (jnp.where(ahead[..., None, None] < 0, x, 0).astype(query.dtype) for x in recent[:2])
+    keys, values = (
+        jnp.where(ahead[..., None, None] < 0, x, 0).astype(query.dtype) for x in recent[:2]
+    )
     exact = scores_of(query, keys)
     own = jnp.arange(-query.shape[-4], 0).reshape((1,) * (exact.ndim - 2) + (-1, 1))
     causal = jnp.broadcast_to(ahead[..., None, None, None, :] <= own, exact.shape)

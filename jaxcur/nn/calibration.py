@@ -28,7 +28,7 @@ Mask = str | Callable[[Any], Any] | None
 
 _FOR_VERIFICATION = 1000  # samples, or at most this many batches:
 _MOST_HELD_BACK = 32
-_MOST_BATCHES = 1024
+_OVERHEAD = 2**14  # bytes, for the Python objects of a batch
 
 
 class Trace:
@@ -54,6 +54,12 @@ class Trace:
         """The number of samples that a typical layer gets from a batch."""
         layouts = (layer.layout for layer in self.structure.layers.values())
         return max(np.median([math.prod(x.shape) / x.width for x in layouts] or [1]), 1)
+
+    @property
+    def ample_batches(self) -> int:
+        """The number of batches that give each layer five times as many samples as inputs."""
+        layouts = (layer.layout for layer in self.structure.layers.values())
+        return max((-(-5 * x.width**2 // math.prod(x.shape)) for x in layouts), default=1)
 
     @property
     def bytes_held(self) -> int:
@@ -117,7 +123,8 @@ class Calibration:
         checked: those on which the result is measured.
     """
 
-    def __init__(self, model: Model, data: Any, mask: Mask):
+    def __init__(self, model: Model, data: Any, mask: Mask, max_bytes: int | None = None):
+        self._max_bytes = max_bytes
         single = hasattr(data, "shape") or isinstance(data, Mapping)
         self._model, self._mask, self._traces = model, mask, dict[Any, Trace]()
         self._unread = iter([data] if single else data)
@@ -125,10 +132,12 @@ class Calibration:
             raise ValueError("calibration holds no batches.")
         self.first = self._batch(*self._copied(first[0]))
 
-    def read(self, max_bytes: int, bar: Callable[..., Iterable[Any]]) -> None:
+    def read(self, bar: Callable[..., Iterable[Any]]) -> None:
         """Read the other batches, and choose the examples to hold back."""
         # Both the original model's activations and the compressed one's are held.
-        capacity = min(max(max_bytes // (2 * self.first.trace.bytes_held), 1), _MOST_BATCHES)
+        each = 2 * self.first.trace.bytes_held + _OVERHEAD
+        ample = min(max(each * self.first.trace.ample_batches, 2**30), 2**33)
+        capacity = max((self._max_bytes or ample) // each, 1)
         kept, random = {0: (0, self.first.data, self.first.valid)}, np.random.default_rng(0)
         for i, batch in enumerate(bar(self._unread, "reading"), 1):
             if (slot := i if i < capacity else int(random.integers(i + 1))) < capacity:
@@ -194,7 +203,7 @@ def spread(mask: np.ndarray, shape: Sequence[int]) -> np.ndarray:
         for axes in _matchings(candidate.shape, shape):
             ordered = candidate.transpose(np.argsort(axes))
             return ordered.reshape([n if a in axes else 1 for a, n in enumerate(shape)])
-    examples = mask.reshape(len(mask), -1).any(1)
+    examples = np.asarray(mask.reshape(len(mask), -1).any(1))
     for axis, length in enumerate(shape):
         if length % len(examples) == 0:  # The model has merged the examples with something else.
             merged = np.repeat(examples, length // len(examples))
@@ -207,7 +216,7 @@ def _forms(mask: np.ndarray) -> Iterator[np.ndarray]:
     if mask.ndim > 1:
         shifted = mask[..., 1:] & mask[..., :-1]
         yield from (shifted.squeeze(), shifted.ravel())
-        yield from _forms(mask.any(-1))
+        yield from _forms(np.asarray(mask.any(-1)))
 
 
 def _matchings(wanted: Sequence[int], shape: Sequence[int]) -> Iterator[tuple[int, ...]]:

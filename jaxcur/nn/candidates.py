@@ -10,6 +10,7 @@ from jaxcur.nn.calibration import Trace
 from jaxcur.nn.factoring import Factoring, Refactoring
 from jaxcur.nn.model import Model
 from jaxcur.nn.narrowing import LayerNarrowing, PairNarrowing
+from jaxcur.nn.parts import any_overlap, label
 from jaxcur.nn.rescaling import Comparison
 from jaxcur.nn.routes import Dimension, Route
 from jaxcur.nn.structure import Layer, Structure
@@ -74,12 +75,13 @@ class Candidates:
             sums = [each for each in widths.sums[position] if each.width in accepted]
             shape = structure.graph.shape(product.rows)
             if sums and isinstance(product, Layer):
-                name = model.names[product.weight.weight] + product.weight.label
+                name = model.names[product.weight.weight] + label([product.weight])
                 bias = product.bias if product.bias and product.bias.weight in free else None
                 self.routes.append(LayerNarrowing(name, position, product, sums, shape, bias))
             elif sums:
-                part = max(sums[0].origins[0].sources, key=lambda p: model.shapes[p.weight].size)
-                name = model.names[part.weight] + part.label
+                sources = sums[0].origins[0].sources
+                weight = max((p.weight for p in sources), key=lambda i: model.shapes[i].size)
+                name = model.names[weight] + label([p for p in sources if p.weight == weight])
                 self.routes.append(PairNarrowing(name, position, product, sums, shape))
 
         unchanged = free - {i for width in accepted for i in width.members}
@@ -147,7 +149,8 @@ class Candidates:
         by_index: dict[int, str] = {}
         for position in structure.graph.summed if kinds else ():
             causes = {
-                i: f"its width is kept, as {c}" for i, c in self._widths.obstacles[position].items()
+                i: f"some inputs of a product are kept, as {c}"
+                for i, c in self._widths.obstacles[position].items()
             }
             for each in self._widths.sums[position]:
                 if each.width not in accepted and each.kind in kinds:
@@ -156,12 +159,14 @@ class Candidates:
                     causes[each.width.index] = f"its {each.noun} are kept, as {cause}"
                     self.notes[position] = causes[each.width.index]
             by_index |= causes
+        in_layers = {layer.weight.weight for layer in structure.layers.values()}
         for i in self._model.free:
-            causes = (by_index[index] for index in structure.graph.of(i) if index in by_index)
-            cause = "; ".join(dict.fromkeys(filter(None, [self._model.reasons.get(i), *causes])))
-            if not structure.uses[i]:
-                cause = "apply does not use it"
-            self._model.explanations[i] = cause
+            found = (by_index[index] for index in structure.graph.of(i) if index in by_index)
+            uses = structure.uses[i]
+            own = "it is used more than once" if any_overlap(uses[:1], uses[1:]) else ""
+            if i not in in_layers:
+                own = own or ("no product has it as a weight" if uses else "apply does not use it")
+            self._model.explanations[i] = "; ".join(dict.fromkeys(filter(None, [own, *found])))
 
 
 def by_role(model: Model, dimensions: Iterable[Any]) -> list[list[Any]]:

@@ -10,16 +10,11 @@ from tqdm import tqdm
 from jaxcur.base.checks import as_count, check_non_negative
 from jaxcur.nn.allocation import Allocator, allowed_counts, equalised
 from jaxcur.nn.calibration import Calibration, Mask
-from jaxcur.nn.candidates import Candidates, Group, by_dimension, routes_without_data
+from jaxcur.nn.candidates import by_dimension
+from jaxcur.nn.fitters import WithData, WithoutData
 from jaxcur.nn.model import Model
-from jaxcur.nn.parts import Weights
-from jaxcur.nn.passes import Passes
-from jaxcur.nn.removal import shrunk
 from jaxcur.nn.report import Report
-from jaxcur.nn.rescaling import Comparison
 from jaxcur.nn.summary import check_reachable, layer_reports
-from jaxcur.nn.verification import compare
-from jaxcur.nn.vocabulary import add_unseen_ids
 from jaxcur.nn.widths import KINDS
 
 Params = TypeVar("Params")
@@ -42,7 +37,7 @@ def compress(
     equal_widths: bool = False,
     multiple_of: int = 1,
     max_error: float | None = None,
-    max_bytes: int = 2**30,
+    max_bytes: int | None = None,
     progress: bool = True,
 ) -> tuple[Params, Report]:
     """Shrink a model to a budget, changing its output as little as possible.
@@ -63,8 +58,8 @@ def compress(
         keep: a regular expression for parameters that are counted but must stay as they are.
         mask: a key of each batch, or a function of it, that gives false or 0 on padding. By default
             it is a batch's "attention_mask", if it has one of shape (examples, tokens).
-        unseen_ids: whether to replace up to 15% of the ids that look up an embedding by random ones,
-            so that the result also serves tokens that the calibration data lack.
+        unseen_ids: whether to replace up to 15% of the ids that look up an embedding by random
+            ones, so that the result also serves tokens that the calibration data lack.
         narrow: what may be dropped, from "units", "channels", "heads", and the dimensions of
             "values" and of "keys". False factors hidden layers too, which gives cores to train.
         factor: false to make no `CURMatrix`, so that every weight stays an array.
@@ -72,6 +67,7 @@ def compress(
         multiple_of: a number that divides each new width and rank, though not a number of heads.
         max_error: the largest relative error of any layer. Without calibration it defaults to 0.02.
         max_bytes: the memory for activations. If the batches need more, a sample of them is used.
+            By default it is 1 GiB, or up to 8 GiB if a wide layer needs the samples.
         progress: whether to draw progress bars on stderr.
 
     Returns:
@@ -95,7 +91,8 @@ def compress(
     if (apply is None) != (calibration is None):
         raise TypeError("apply and calibration go together: give both, or neither.")
     check_non_negative(max_error, "max_error")
-    multiple_of, max_bytes = as_count(multiple_of, "multiple_of"), as_count(max_bytes, "max_bytes")
+    multiple_of = as_count(multiple_of, "multiple_of")
+    max_bytes = None if max_bytes is None else as_count(max_bytes, "max_bytes")
     kinds, model = _as_kinds(narrow), Model(params, apply, only, keep)
     size = model.size({})
     limit = _as_limit(budget, size)
@@ -103,82 +100,36 @@ def compress(
     def bar(items: Iterable[Any], description: str) -> Any:
         return tqdm(items, description, leave=False, disable=not progress)
 
+    fitter: WithData | WithoutData
     if calibration is None:
-        routes, notes, comparison = routes_without_data(model) if factor else [], {}, None
-        groups: list[Group] = [tuple(route.dimensions) for route in routes]
+        fitter = WithoutData(model, factor, bar)
         max_error = _MAX_ERROR_WITHOUT_DATA if max_error is None else max_error
-        advice = " Pass apply and calibration, which allow far more."
     else:
-        data, advice = Calibration(model, calibration, mask), ""
-        comparison = Comparison(model, data.first)
-        found = Candidates(model, data.first.trace, comparison, kinds, factor, bar)
-        routes, groups, notes = found.routes, found.groups, found.notes
-    groups = equalised(model, groups) if equal_widths else groups
+        data = Calibration(model, calibration, mask, max_bytes)
+        fitter = WithData(model, data, kinds, factor, unseen_ids, bar)
+    groups = equalised(model, fitter.groups) if equal_widths else fitter.groups
     options = {group: allowed_counts(group, multiple_of) for group in groups}
     least = by_dimension({group: counts[0] for group, counts in options.items()})
-    check_reachable(model, routes, least, limit, "", "")
+    check_reachable(model, fitter.routes, least, limit, "", "")
 
-    if calibration is None:
-        measured = []
-        curves = {
-            route: route.survey(model.weights, None, None, 1) for route in bar(routes, "ranking")
-        }
-    else:
-        data.read(max_bytes, bar)
-        if unseen_ids:
-            add_unseen_ids(data.fitted)
-        passes = Passes(data, routes, bar)
-        metrics = passes.metrics(model.weights, isotropic=max_error is not None)
-        measured = list(metrics)
-        curves = passes.survey(model.weights, metrics, limit / size)
+    # A bound on each layer's error concerns all directions alike.
+    curves, measured = fitter.survey(limit / size, isotropic=max_error is not None)
     allocator = Allocator(model, options, curves, measured, max_error)
-
-    condition, error = "" if max_error is None else f" with max_error={max_error}", None
-    while True:
-        check_reachable(model, routes, allocator.least, limit, condition, advice)
+    condition = "" if max_error is None else f" with max_error={max_error}"
+    while True:  # A second round is rare.
+        check_reachable(model, fitter.routes, allocator.least, limit, condition, fitter.advice)
         counts = allocator.allocate(limit)
-        if calibration is None:
-            padded = Weights(model.weights)
-            shrinking = [route for route in routes if route.shrinks(counts)]
-            fits = {route: route.fit(padded, counts, []) for route in bar(shrinking, "fitting")}
-        else:
-            padded, fits = passes.fit(model.weights, counts)
-        too_far = [r for r in fits if max_error is not None and fits[r].rel_error > max_error]
-        for route in too_far:
-            allocator.tighten(route, counts, max_error / fits[route].rel_error)  # type: ignore[operator]
-        if too_far:
+        padded, fits = fitter.fit(counts)
+        if allocator.tighten(fits, counts):
             continue
-        weights = shrunk(padded, routes, counts, comparison)
-        if calibration is None:
-            break
-        error, agrees = compare(model, data, passes, padded, weights, bar) if fits else (0.0, True)
-
-        def fails_alone(group: Group) -> bool:
-            own = {dimension: counts[dimension] for dimension in group if dimension in counts}  # noqa: B023
-            alone = shrunk(padded, routes, own, comparison)  # noqa: B023
-            return bool(own) and not compare(model, data, passes, padded, alone, bar)[1]  # noqa: B023
-
-        # A discrepancy that no single layer causes, such as rounding, is part of the measured error.
-        broken = (
-            []
-            if agrees
-            else list(filter(fails_alone, bar(list(allocator.choices), "tracing a fault")))
-        )
+        weights, output_error, broken = fitter.finish(padded, counts, allocator.choices)
         if not broken:
-            if not math.isfinite(error):
-                names = ", ".join(route.name for route in fits)
-                raise ValueError(
-                    f"apply fails or gives NaN or Inf once {names} are all compressed."
-                )
             break
         for group in broken:
             del allocator.choices[group]
-            for route in (route for route in routes if set(route.dimensions) & set(group)):
-                notes[route.position] = f"apply computes something else once it is {route.kind}"
 
-    assert weights is not None
-    layers = layer_reports(model, routes, counts, fits, notes)
-    return model.tree(weights), Report(layers, size, model.size(counts), error)
+    layers = layer_reports(model, fitter.routes, counts, fits, fitter.notes)
+    return model.tree(weights), Report(layers, size, model.size(counts), output_error)
 
 
 def _as_kinds(narrow: Any) -> Collection[str]:

@@ -222,8 +222,8 @@ class Indices:
             for axes in ins:
                 self._pair(*(without(x, params["dimension"]) for x in (axes, new)))
         elif name == "tile":
-            for before, after in zip(old, new, strict=True):
-                self._in_blocks([before, after], self.sizes[before])
+            for once, repeated in zip(old, new, strict=True):
+                self._in_blocks([once, repeated], self.sizes[once])
         elif name == "dot_general":
             summed, batched = params["dimension_numbers"]
             self._sum(*([axes[i] for i in s] for axes, s in zip(ins, summed, strict=True)))

@@ -124,11 +124,6 @@ class Moments:
         mask = None if mask is None else as_array(mask, "mask").astype(bool)
         return add_weighted(self, as_array(batch, "batch"), mask)
 
-    def leading(self, width: int) -> Moments:
-        """Return the moments of the first `width` entries of each sample."""
-        mean, covariance = self.scaled_mean[:width], self.scaled_covariance[:width, :width]
-        return Moments(self.count, self.scale, mean, covariance)
-
     def scaled_second(self, centred: bool) -> Array:
         """Return the scaled samples' covariance if `centred`, and otherwise their mean x x^T."""
         mean, covariance = self.scaled_mean, self.scaled_covariance

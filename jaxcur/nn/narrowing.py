@@ -59,7 +59,7 @@ class Narrowing(Route):
         return shares
 
     def blocks(self, each: Sum) -> np.ndarray:
-        """Return the entries of a sample at each position of a sum: (groups, positions, entries)."""
+        """Return the entries of a sample at each position: (groups, positions, entries)."""
         axes = [self.product.rows.index(i) for i in (*each.groups, each.width.index)]
         entries = np.arange(math.prod(self.shape)).reshape(self.shape)
         groups = math.prod(self.shape[axis] for axis in axes[:-1])
@@ -81,7 +81,7 @@ class Narrowing(Route):
                     for part in origin.sources:
                         _transform(weights, part, each, basis)
 
-    def _balance(self, C: Array, M: Array) -> Any:
+    def _balance(self, C: Any, M: Any) -> Any:
         """Choose the bases from the second moments C of the input and M of its cotangent.
 
         Returns:
@@ -131,12 +131,8 @@ class LayerNarrowing(Narrowing):
         scale = float(inputs.scale) * float(step := scale_of(W))
         W = W / step
         if metric is not None:
-            W = (
-                W @ (metric / scale_of(metric))
-                if metric.ndim == 2
-                else W * (metric / scale_of(metric))
-            )
-            scale *= float(scale_of(metric))
+            scale, L = scale * float(scale_of(metric)), metric / scale_of(metric)
+            W = W @ L if L.ndim == 2 else W * L
         if TUNE["rotate"] and any(each.can_rotate for each in self.sums):
             T, dual = (
                 jnp.asarray(X, W.dtype)
@@ -148,9 +144,10 @@ class LayerNarrowing(Narrowing):
 
         curves, count = [], max(min(int(fraction * len(W)), self.samples // 3), 1)
         for each in self.sums:
-            blocks = self.blocks(each)
-            blocks = None if each.width.full == len(W) else blocks
-            order, gains, self._ridge = rank_units(inputs, W, count, centred, blocks, float(TUNE["ridge"]))
+            blocks = None if each.width.full == len(W) else jnp.asarray(self.blocks(each))
+            order, gains, self._ridge = rank_units(
+                inputs, W, count, centred, blocks, float(TUNE["ridge"])
+            )
             self.orders[each] = np.asarray(order)
             losses = np.cumsum(np.append(np.asarray(gains, float), 0)[::-1])[::-1]
             curves.append(Curves(losses, losses * scale**2))
@@ -165,12 +162,15 @@ class LayerNarrowing(Narrowing):
         count, step = len(kept), -(-len(W) // (4 if len(W) > 1024 else 1))
         units = np.concatenate([kept, np.setdiff1d(np.arange(len(W)), kept)])
         units = units[: -(-count // step) * step]
-        own, (weight, offset) = refit(joint, W, units, count, self.bias is not None, self._ridge, float(TUNE["drift"]))
+        own, (weight, offset) = refit(
+            joint, W, units, count, self.bias is not None, self._ridge, float(TUNE["drift"])
+        )
+        error = measured_error(batches, W, *own)
         layer.weight.write_matrix(weights, weight, layer.rows + layer.columns)
         if self.bias:
             bias = self.bias.matrix(weights, [], layer.columns)
             self.bias.write_matrix(weights, bias + offset[None], layer.columns)
-        return self._result(counts, measured_error(batches, W, *own))
+        return self._result(counts, error)
 
 
 @dataclasses.dataclass(eq=False)

@@ -48,12 +48,6 @@ class Part(NamedTuple):
         """The fraction of the weight that it holds."""
         return math.prod(self.size) / math.prod(self.shape)
 
-    @property
-    def label(self) -> str:
-        """Its position, such as "[2]", or nothing for a whole weight."""
-        cut = [a for a, n, full in zip(self.start, self.size, self.shape, strict=True) if n < full]
-        return str(cut) if cut else ""
-
     def _common(self, other: Part) -> int:
         boxes = zip(self.box, other.box, strict=True)
         return math.prod(max(min(a.stop, b.stop) - max(a.start, b.start), 0) for a, b in boxes)
@@ -106,6 +100,14 @@ class Weights(list[Any]):
     def owned(self, i: int) -> Array:
         """Return weight i in memory that may be overwritten."""
         return jnp.copy(self[i]) if self[i] is self._given[i] else self[i]
+
+
+def label(parts: Sequence[Part]) -> str:
+    """Return the position that some parts of a weight share, such as "[2]", if they have one."""
+    first = parts[0]
+    axes = (a for a, length in enumerate(first.shape) if first.size[a] < length)
+    shared = [first.start[a] for a in axes if all(p.box[a] == first.box[a] for p in parts)]
+    return str(shared) if shared else ""
 
 
 def outermost(parts: Iterable[Part]) -> list[Part]:

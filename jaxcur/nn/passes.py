@@ -6,6 +6,7 @@ one layer at a time, and each layer is fitted on what the compressed layers befo
 
 import collections
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from jax import Array
 from jaxcur.base.numerics import working_dtype
 from jaxcur.base.programs import jit
 from jaxcur.nn.calibration import Batch, Calibration, Trace, spread
+from jaxcur.nn.factoring import Factoring, Refactoring
 from jaxcur.nn.moments import Moments
 from jaxcur.nn.narrowing import PairNarrowing
 from jaxcur.nn.parts import Weights
@@ -49,7 +51,7 @@ class Passes:
     def _tapped(self, trace: Trace, route: Route) -> Product:
         """Return the product that gives a route's output. A `CURMatrix` has three in a row."""
         product = self._products[trace][route]
-        if len(route.dimensions[0].members) == 3 and route.kind == "factored":
+        if isinstance(route, Refactoring):
             layers = (x for x in trace.structure.layers.values() if x.weight.weight in route.shares)
             return max(layers, key=lambda layer: layer.position)
         return product
@@ -61,31 +63,26 @@ class Passes:
         layer is the Gauss-Newton matrix of the squared change (Martens and Grosse, 2015). Layers
         that JAX cannot differentiate through, or where it gives zero or NaN, are left out.
         """
-        count = min(
-            int(np.ceil(_FOR_SENSITIVITIES / self._data.first.trace.samples)), _MOST_BACKWARD
-        )
-        sums: dict[Route, Any] = {}
-        for batch in self._data.fitted[:: max(len(self._data.fitted) // count, 1)][:count]:
+        wanted = math.ceil(_FOR_SENSITIVITIES / self._data.first.trace.samples)
+        count, batches = min(wanted, _MOST_BACKWARD), self._data.fitted
+        moments: dict[Route, Moments] = {}
+        squares: dict[Route, Any] = collections.defaultdict(float)
+        for batch in batches[:: max(len(batches) // count, 1)][:count]:
             for route, cotangent in self._cotangents(weights, batch):
                 product = self._tapped(batch.trace, route)
                 rows = _rows(product.tap_layout, cotangent)
                 used = batch.rows(product, held_back=False, at_tap=True)
-                scalar = isotropic and not isinstance(route, PairNarrowing)
-                if scalar or route.kind == "factored" or rows.shape[1] > _WIDEST_METRIC:
-                    squares = np.square(np.asarray(rows[used], float)).sum(0)
-                    sums[route] = sums.get(route, 0) + (
-                        0 * squares + squares.mean() if scalar else squares
-                    )
+                if isinstance(route, Factoring) or (isotropic and isinstance(product, Layer)):
+                    mean = np.square(np.asarray(rows, float)[used]).sum() / rows.shape[1]
+                    squares[route] += np.full(rows.shape[1], mean)
+                elif rows.shape[1] > _WIDEST_METRIC:
+                    squares[route] += np.square(np.asarray(rows, float)[used]).sum(0)
                 else:
-                    moments = sums.get(route) or Moments.init(rows.shape[1], rows.dtype)
-                    sums[route] = moments.update(rows, used)
-        metrics = {}
-        for route in list(sums):
-            total = sums.pop(route)
-            metric = metric_of(total) if isinstance(total, Moments) else jnp.asarray(np.sqrt(total))
-            if 0 < abs(metric).max() < np.inf:
-                metrics[route] = metric
-        return metrics
+                    before = moments.get(route) or Moments.init(rows.shape[1], rows.dtype)
+                    moments[route] = before.update(rows, used)
+        metrics = {route: jnp.asarray(np.sqrt(total)) for route, total in squares.items()}
+        metrics |= {route: metric_of(moments.pop(route)) for route in list(moments)}
+        return {route: L for route, L in metrics.items() if 0 < abs(L).max() < np.inf}
 
     def _cotangents(self, weights: list[Array], batch: Batch) -> Iterator[tuple[Route, Array]]:
         program, (head, *segments) = batch.trace.program, self.segments[batch.trace]
@@ -194,7 +191,7 @@ class _Batches:
 _rows = jit(Layout.samples, static_argnums=0)
 
 
-def _difference(layout: Layout, pairs: list[tuple[Array, Array]]) -> Array:
+def _difference(layout: Layout, pairs: list[tuple[Array, Array]]) -> Any:
     return sum(layout.rows(a.astype(working_dtype(a.dtype)) - b) for a, b in pairs)
 
 

@@ -16,7 +16,7 @@ import functools
 import json
 import os
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -188,17 +188,11 @@ class _Regression(NamedTuple):
         residual = jnp.maximum(diagonal(self.G).sum() - explained, 0)
         return _RIDGE * residual / max(n - count, 1) * n / jnp.maximum(self.samples - count, 1)
 
-    def folded(
-        self, units: Array, count: Array | int, ridge: Array, overlaps: Array | None = None
-    ) -> Array:
-        """Return what the rows of W at `units` gain by standing in for those that are dropped.
-
-        `overlaps` are the units' covariances with further targets, whose coefficients then follow.
-        """
+    def folded(self, units: Array, count: Array | int, ridge: Array) -> Array:
+        """Return what the rows of W at `units` gain by standing in for those that are dropped."""
         Z = self.whitener(units, count, ridge)
         dropped = self.W.at[units].multiply((jnp.arange(len(units)) >= count)[:, None])
-        targets = take(self.G, units) @ dropped
-        return Z.T @ (Z @ (targets if overlaps is None else jnp.hstack([targets, overlaps])))
+        return Z.T @ (Z @ (take(self.G, units) @ dropped))
 
 
 class Ranking(NamedTuple):
@@ -241,13 +235,15 @@ def rank_units(
     Z = layer.whitener(jnp.arange(n), n, ridge) * deviations
     P, W = Z.T @ Z, layer.W * deviations[:, None]
     order, costs = backward_elimination(P, W) if blocks is None else block_elimination(P, W, blocks)
-    return Ranking(jnp.atleast_2d(order)[:, ::-1], costs[::-1], safe_divide(shared, variances.mean()))
+    return Ranking(
+        jnp.atleast_2d(order)[:, ::-1], costs[::-1], safe_divide(shared, variances.mean())
+    )
 
 
 @functools.partial(jit, static_argnames="bias")
 @full_precision()
 def refit(
-    joint: Moments, w_out: Array, units: Array, count: Array, bias: bool, ridge: Array, c: float
+    joint: Moments, w_out: Array, units: Any, count: int, bias: bool, ridge: Array, c: float
 ) -> list[tuple[Array, Array]]:
     """Fit a layer to the first `count` of `units`, and make up for the errors of earlier layers.
 
@@ -260,14 +256,18 @@ def refit(
         correction of inherited errors, and then with it.
     """
     n = len(w_out)
-    layer, kept = _Regression.of(joint.leading(n), w_out, bias), jnp.arange(len(units)) < count
+    inputs = Moments(
+        joint.count, joint.scale, joint.scaled_mean[:n], joint.scaled_covariance[:n, :n]
+    )
+    layer, kept = _Regression.of(inputs, w_out, bias), jnp.arange(len(units)) < count
     second, variances = joint.scaled_second(centred=bias), diagonal(layer.G)
-    # The inherited errors are mostly noise to this layer, so they raise the ridge.
-    noise = diagonal(second)[n:].sum() / layer.scale / layer.scale / jnp.maximum(joint.count - count, 1)
-    ridge = ridge * variances.mean() + c * noise
-    overlaps = take(second[:n, n:] * layer.norms[:, None], units) / layer.scale
-    changes = layer.folded(units, count, ridge, overlaps) * take(layer.row_scales, units)
-    folded, correction = jnp.split(changes, 2, axis=1)
+    row_scales = take(layer.row_scales, units)
+    folded = layer.folded(units, count, ridge * variances.mean()) * row_scales
+    Z = layer.whitener(
+        units, count, c * (take(variances, units) + variances.mean()) * count / joint.count
+    )
+    overlaps = take(second[:n, n:] * layer.norms[:, None], units)
+    correction = Z.T @ (Z @ overlaps) * take(layer.norms, units)[:, None]
 
     def padded(change: Array, inherited: Array | float) -> tuple[Array, Array]:
         rows = jnp.where(kept[:, None], take(w_out, units) + change, 0).astype(w_out.dtype)

@@ -11,13 +11,15 @@ class LayerReport:
 
     Attributes:
         name: the name of its weight. For a hidden layer, this is the weight that reads the units.
-        route: "narrowed" (hidden units dropped), "factored" (now a `CURMatrix`) or "kept".
+            A part of a fused or stacked weight has its position added, as in "kernel[2]".
+        route: "narrowed" (still dense), "factored" (now a `CURMatrix`) or "kept".
         size_before, size_after: the parameters of that weight and, in a hidden layer, of those that
             produce the units. A weight between two hidden layers counts in both.
-        rel_error: the relative error of its output on the calibration data or, without any, of the
-            weight itself.
-        indices: the hidden units that were kept, or the outputs whose weights span the factors.
-        note: the reason why the layer was kept.
+        rel_error: the relative error that it adds to its output on the calibration data or, without
+            any, that of the weight itself. For queries and keys it is estimated.
+        indices: the units, channels or heads that were kept; where heads choose dimensions, the
+            inputs of the product; or the outputs whose weights span the factors.
+        note: what was dropped, and why anything else was kept.
     """
 
     name: str

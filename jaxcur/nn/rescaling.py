@@ -1,8 +1,8 @@
 """Comparing the trace of a narrowed model with that of the original.
 
 A model's code may read its widths from its weights. Attention divides its scores by the square root
-of the depth, for instance. Where such a scalar multiplies a product's operand or result, the weights
-are rescaled to cancel its change. Any other difference between the traces rules the narrowing out.
+of the depth, for instance. Where such a scalar multiplies a product's operand or result, the
+weights are rescaled to cancel its change. Any other difference in the traces rules narrowing out.
 """
 
 import math

@@ -62,8 +62,8 @@ class Samples(NamedTuple):
     """
 
     inputs: Array
-    used: np.ndarray
-    original: Array | None = None
+    used: Any
+    original: Any = None
     drift: Array | None = None
 
 

@@ -1,6 +1,6 @@
 """Running a program forward or backward, one segment at a time.
 
-A segment's values are numbered afresh, so the identical blocks of a deep model compile once. Between
+A segment's values are numbered afresh, so the equal blocks of a deep model compile once. Between
 segments only the activations that are still needed are held. Steps that do not depend on the batch
 are repeated in each segment that needs them, so they always see the current weights.
 """
@@ -83,7 +83,7 @@ class Segment:
     def backward(
         self, weights: Sequence[Array], state: State, cotangents: State
     ) -> tuple[State, Array]:
-        """From the state before it and the cotangents after it, return those before it and at `tap`."""
+        """From its first state and the cotangents after it, return those before it and at `tap`."""
         program, cotangents = self.program, dict(cotangents)
         assert self.tap is not None
         active = [i for i, v in enumerate(self.inputs) if v in state and program.is_float(v)]

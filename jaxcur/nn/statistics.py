@@ -73,7 +73,7 @@ def measured_error(batches: Iterable[Samples], W: Array, fitted: Any, offset: An
     """Return the relative error of x @ fitted + offset as x @ W, on the first samples."""
     norms, seen = [], 0
     for batch in batches:
-        norms.append(np.asarray(_norms(batch.inputs, batch.used, W, fitted, offset), float))
+        norms.append(_norms(batch.inputs, batch.used, W, fitted, offset).tolist())
         if (seen := seen + int(batch.used.sum())) >= _MEASURED:
             break
     error, total = (math.hypot(*column) for column in np.transpose(norms))
@@ -84,8 +84,8 @@ def measured_error(batches: Iterable[Samples], W: Array, fitted: Any, offset: An
 @full_precision()
 def _norms(x: Array, used: Array, W: Array, fitted: Any, offset: Any) -> Array:
     W = as_dense(W)
-    outputs = x @ (W - as_dense(fitted)) - offset, x @ W
-    outputs = jnp.where(used[:, None], jnp.stack(outputs), 0)
+    outputs = jnp.stack([x @ (W - as_dense(fitted)) - offset, x @ W])
+    outputs = jnp.where(used[:, None], outputs, 0)
     scale = scale_of(outputs)
     return jnp.sqrt(squared_norm(safe_divide(outputs, scale).reshape(2, -1), 1)) * scale
 

@@ -158,7 +158,7 @@ class Structure:
 
     def layout(self, value: int, axes: Sequence[int], extra: Sequence[int] = ()) -> Layout:
         """Return the layout in which a sample runs over the indices `extra` and then these axes."""
-        indices, features = self.graph.of(value), []
+        indices, features = self.graph.of(value), list[int]()
         for axis in axes:
             first = len(self.graph.of(value, range(axis)))
             features += range(first, first + len(self.graph.of(value, [axis])))
@@ -196,25 +196,21 @@ class Structure:
         return Layer(position, x, layout, rows, *taps, part, columns, in_axis, *additions)
 
     def _in_axis(self, operand: int, summed: Sequence[int], free: Sequence[int]) -> int | None:
+        """Return the summed axis of the weight, if the operand is that matrix or its transpose."""
         view, shape = self._views[operand], self.program.shapes[operand]
-        sides = [[a for a in axes if shape[a] > 1] for axes in (summed, free)]
-        if view.cuts or len(sides[0]) != 1 or len(sides[1]) > 1:
+        whole = self.program.shapes[view.weight]
+        inputs, outputs = ([a for a in axes if shape[a] > 1] for axes in (summed, free))
+        if view.cuts or len(whole) != 2 or len(inputs) != 1 or len(outputs) > 1:
             return None
-        sizes, whole = [math.prod(shape[a] for a in axes) for axes in sides], view.weight
-        first = (
-            int(sides[0] > sides[1]) ^ view.transposed
-            if sides[1]
-            else self.program.shapes[whole][0] == 1
-        )
-        expected = tuple(sizes[::-1] if first else sizes)
-        same_size = math.prod(shape) == math.prod(expected)
-        return int(first) if same_size and self.program.shapes[whole] == expected else None
+        axis = int((inputs > outputs) != view.transposed if outputs else whole[0] == 1)
+        fits = whole[axis] == shape[inputs[0]] and math.prod(whole) == math.prod(shape)
+        return axis if fits and whole[1 - axis] == math.prod(shape[a] for a in outputs) else None
 
     def _additions(
         self, position: int, y: int, columns: list[int]
     ) -> tuple[Part | None, list[int]]:
         """Return the bias and the earlier activations that are added to a layer's output."""
-        program, bias, addends = self.program, None, []
+        program, bias, addends = self.program, None, list[int]()
         while (step := program.only_reader(y)) and step.name in ("add", "reshape", *COPIES):
             if len(step.outputs) > 1 or step.params.get("dimensions"):
                 break

@@ -35,10 +35,7 @@ def layer_reports(
     """Report each route, and then each other matrix. `notes` are by the position of a product."""
     reports, after = {}, model.sizes(counts)
     for route in routes:
-        sizes = [
-            round(sum(size[i] * share for i, share in route.shares.items()))
-            for size in (model.sizes({}, route.shares), after)
-        ]
+        sizes = _share_of(route, model.sizes({}, route.shares)), _share_of(route, after)
         fit = fits.get(route)
         note = fit.note if fit else "other layers shrink at less cost"
         note = "; ".join(filter(None, [note, notes.get(route.position)]))
@@ -50,13 +47,19 @@ def layer_reports(
     return reports | _kept_reports(model, routes, counts)
 
 
+def _share_of(route: Route, sizes: Mapping[int, int]) -> int:
+    return round(sum(sizes[i] * share for i, share in route.shares.items()))
+
+
 def _kept_reports(model: Model, routes: Iterable[Route], counts: Counts) -> dict[str, LayerReport]:
     """Report the counted matrices that belong to none of the routes."""
     others = model.counted - {member for route in routes for member in route.shares}
     reports = {}
     for name, weights in model.by_name(i for i in others if model.shapes[i].ndim >= 2).items():
-        reasons = (model.reasons.get(i) or model.explanations.get(i) for i in weights)
+        reasons = (of.get(i) for i in weights for of in (model.reasons, model.explanations))
         sizes = model.size({}, weights), model.size(counts, weights)
-        note = next(filter(None, reasons), "not the weight of one product")
+        note = (
+            "; ".join(dict.fromkeys(filter(None, reasons))) or "narrow and factor leave it no route"
+        )
         reports[name] = LayerReport(name, "kept", *sizes, note=note)
     return reports

@@ -8,6 +8,7 @@ into an offset to their scores.
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -74,7 +75,10 @@ class TokenCache:
             ValueError: if the shapes disagree or `count` is out of range.
         """
         keys, values, mask = attention.as_keys_and_values(keys, values, mask)
-        queries, count = as_array(queries, "queries"), as_count(count, "count", keys.shape[-3], least=2)
+        queries, count = (
+            as_array(queries, "queries"),
+            as_count(count, "count", keys.shape[-3], least=2),
+        )
         if queries.shape[:-2] != keys.shape[:-2] or queries.shape[-1] != keys.shape[-1]:
             raise ValueError(f"queries, {queries.shape}, do not fit keys of shape {keys.shape}.")
         mask = jnp.ones(keys.shape[:-2], bool) if mask is None else mask
@@ -98,7 +102,7 @@ def _compress(queries: Array, keys: Array, values: Array, mask: Array, count: in
         return _one_head(q, k, v, mask, count)
 
     queries = attention.by_key_head(queries, keys.shape[:-3], keys.shape[-2] * keys.shape[-1])
-    function = jax.vmap(one_head, (1, 1, 1, None), 1)
+    function: Any = jax.vmap(one_head, (1, 1, 1, None), 1)
     for _ in keys.shape[:-3]:
         function = jax.vmap(function)
     dtype = jnp.result_type(keys, values, float)

@@ -24,7 +24,7 @@ def compare(
     data: Calibration,
     passes: Passes,
     padded: list[Array],
-    compressed: list[Any] | None,
+    compressed: list[Any],
     bar: Callable[..., Any],
 ) -> tuple[float, bool]:
     """Run the user's code with the compressed weights, on the held-back examples.
@@ -35,8 +35,6 @@ def compare(
     Returns:
         The relative change in the model's output, and whether the two agree.
     """
-    if compressed is None:
-        return math.inf, False
     distances = []
     for batch in bar(data.checked or data.batches, "checking"):
         mask = batch.mask(held_back=True if data.checked else None)
@@ -71,7 +69,7 @@ def distance(first: Sequence[Any], second: Sequence[Any] | None, mask: np.ndarra
 
 @jit
 @full_precision()
-def _scaled_distance(a: Array, b: Array | None, mask: Array) -> tuple[Array, Array]:
+def _scaled_distance(a: Array, b: Array | None, mask: Any) -> tuple[Array, Array]:
     b = jnp.where(jnp.isinf(a), a, 0) if b is None else b
     difference = jnp.where(mask & (a != b), a.astype(working_dtype(a.dtype)) - b, 0)
     scale = scale_of(difference)

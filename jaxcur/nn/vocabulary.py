@@ -1,6 +1,6 @@
 """Showing a model some of the ids that its calibration data lack.
 
-A few thousand tokens hold a small part of a vocabulary, and the units that serve only the rest would
+A few thousand tokens hold a small part of a vocabulary, and units that serve only the rest would
 seem to be useless. So some ids are replaced by random ones. Their share follows Good's (1953)
 estimate of how often a new id occurs: the share of those that were seen just once.
 """
@@ -21,7 +21,8 @@ _SHIFT, _MOST = 2, 0.15  # Another source has more new ids, but the fit must mos
 def add_unseen_ids(batches: Sequence[Batch]) -> None:
     """Change the batches' ids, other than those of padding and of held-back examples."""
     random, first = np.random.default_rng(0), batches[0]
-    batches = [b for b in batches if jax.tree.structure(b.data) == jax.tree.structure(first.data)]
+    structure: object = jax.tree.structure(first.data)
+    batches = [batch for batch in batches if structure == jax.tree.structure(batch.data)]
     for leaf, rows in _tables(first.trace.program).items():
         arrays = [np.array(jax.tree.leaves(batch.data)[leaf]) for batch in batches]
         masks = [

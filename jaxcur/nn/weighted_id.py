@@ -53,7 +53,7 @@ class Factored(NamedTuple):
 def factor(weight: Array, inputs: Moments | None, most: int, rank: Array | int) -> Factored:
     """Factor an (inputs, outputs) weight. Without `inputs`, their second moment is the identity.
 
-    The factors are padded with zeros from `rank` up to `most`, so that one program serves all ranks.
+    The factors are padded with zeros from `rank` up to `most`, so one program serves all ranks.
     """
     W = weight.astype(working_dtype(weight.dtype))
     scale = scale_of(W)

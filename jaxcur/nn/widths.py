@@ -16,8 +16,9 @@ from typing import Any
 
 import jax
 
-from jaxcur.nn.indices import JOINS, PRODUCTS, SLICES, VIEWS, Cut
+from jaxcur.nn.indices import JOINS, PRODUCTS, REDUCTIONS, SLICES, VIEWS, Cut
 from jaxcur.nn.parts import Part, any_overlap, outermost
+from jaxcur.nn.program import Program, Step
 from jaxcur.nn.structure import Layer, Product, Structure
 
 KINDS = UNITS, CHANNELS, HEADS, VALUES, KEYS = "units", "channels", "heads", "values", "keys"
@@ -102,6 +103,8 @@ class Sum:
 
     @property
     def noun(self) -> str:
+        if self.kind == HEADS and self.groups:
+            return "heads in each group"
         return {VALUES: "value dimensions", KEYS: "key dimensions"}.get(self.kind, self.kind)
 
     @property
@@ -182,7 +185,8 @@ class Widths:
         step = program.steps[position]
         if step.name != "dot_general" or not program.varying.issuperset(step.inputs):
             return None
-        for side in [self._sides[position]] if position in self._sides else (0, 1):
+        queries = _query_side(program, step)
+        for side in [self._sides[position]] if position in self._sides else (queries, 1 - queries):
             if origins[side].sources and not any_overlap(
                 origins[side].sources, origins[1 - side].parts
             ):
@@ -194,7 +198,7 @@ class Widths:
         graph, program = self._structure.graph, self._structure.program
         found = Origin([], [], True, set(graph.of(operand)) - {index}, set())
         pending: list[tuple[int, frozenset[Cut], bool]] = [(operand, frozenset(), True)]
-        seen, proportional, factors = set(pending), True, []
+        seen, proportional, factors = set(pending), True, list[Part]()
         while pending:
             value, cuts, is_source = pending.pop()
             found.beside &= set(graph.of(value))
@@ -252,6 +256,26 @@ class Widths:
         excluded = {each.width for each in sums if each.kind not in kinds}
         widths = dict.fromkeys(each.width for each in sums if each.width not in excluded)
         return [width for width in widths if weights.issuperset(width.members)]
+
+
+def _query_side(program: Program, pairing: Step) -> int:
+    """Return the operand whose tokens a following softmax does not sum over.
+
+    The errors of queries are nearly independent. Those of keys are not: a common shift is harmless.
+    """
+    (summed, _), (batched, _) = pairing.params["dimension_numbers"]
+    value, n_first = pairing.outputs[0], len(program.shapes[pairing.inputs[0]]) - len(summed)
+    from_first = [len(batched) <= axis < n_first for axis in range(len(program.shapes[value]))]
+    while program.readers[value] and value not in program.outputs:
+        step = program.steps[program.readers[value][0]]
+        if step.name in REDUCTIONS:
+            return int(any(from_first[axis] for axis in step.params["axes"]))
+        if step.name == "transpose":
+            from_first = [from_first[axis] for axis in step.params["permutation"]]
+        elif program.shapes[step.outputs[0]] != program.shapes[value]:
+            break
+        value = step.outputs[0]
+    return 0
 
 
 def _kind(layer: Layer | None, origin: Origin) -> str:
