@@ -29,7 +29,7 @@ def main():
     arguments = parser.parse_args()
     params = decoder.load(arguments.model)
     calibration, same = decoder.load_tokens(arguments.model, arguments.text)
-    texts = same[-4:], decoder.load_tokens(arguments.model, arguments.other)[1][-4:]
+    texts = same[-2:], decoder.load_tokens(arguments.model, arguments.other)[1][-2:]
 
     def scores(params):
         return np.array([decoder.perplexity(params, text) for text in texts])

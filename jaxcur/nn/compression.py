@@ -58,7 +58,7 @@ def compress(
         keep: a regular expression for parameters that are counted but must stay as they are.
         mask: a key of each batch, or a function of it, that gives false or 0 on padding. By default
             it is a batch's "attention_mask", if it has one of shape (examples, tokens).
-        unseen_ids: whether to replace up to 15% of the ids that look up an embedding by random
+        unseen_ids: whether to replace up to 8% of the ids that look up an embedding by random
             ones, so that the result also serves tokens that the calibration data lack.
         narrow: what may be dropped, from "units", "channels", "heads", and the dimensions of
             "values" and of "keys". False factors hidden layers too, which gives cores to train.

@@ -19,12 +19,13 @@ from jaxcur.base.numerics import scale_of, working_dtype
 from jaxcur.base.xla import full_precision
 from jaxcur.nn.moments import Moments
 from jaxcur.nn.parts import Part, Weights, outermost
-from jaxcur.nn.pruning import TUNE, rank_units, refit
+from jaxcur.nn.pruning import rank_units, refit
 from jaxcur.nn.routes import Counts, Curves, Dimension, Fit, Route, Samples
 from jaxcur.nn.statistics import as_dense, measured_error, moments_of
 from jaxcur.nn.structure import Layer, Product
 from jaxcur.nn.widths import Sum
 
+_CAUTION = 2.0  # Samples from one text or image are not independent, so the ridge is raised.
 _FLOOR = 1e-5  # Relative to the mean, smaller variances do not shape a head's basis.
 
 
@@ -133,7 +134,7 @@ class LayerNarrowing(Narrowing):
         if metric is not None:
             scale, L = scale * float(scale_of(metric)), metric / scale_of(metric)
             W = W @ L if L.ndim == 2 else W * L
-        if TUNE["rotate"] and any(each.can_rotate for each in self.sums):
+        if any(each.can_rotate for each in self.sums):
             T, dual = (
                 jnp.asarray(X, W.dtype)
                 for X in self._balance(inputs.scaled_second(centred), W @ W.T)
@@ -145,9 +146,7 @@ class LayerNarrowing(Narrowing):
         curves, count = [], max(min(int(fraction * len(W)), self.samples // 3), 1)
         for each in self.sums:
             blocks = None if each.width.full == len(W) else jnp.asarray(self.blocks(each))
-            order, gains, self._ridge = rank_units(
-                inputs, W, count, centred, blocks, float(TUNE["ridge"])
-            )
+            order, gains, self._ridge = rank_units(inputs, W, count, centred, blocks, _CAUTION)
             self.orders[each] = np.asarray(order)
             losses = np.cumsum(np.append(np.asarray(gains, float), 0)[::-1])[::-1]
             curves.append(Curves(losses, losses * scale**2))
@@ -162,9 +161,7 @@ class LayerNarrowing(Narrowing):
         count, step = len(kept), -(-len(W) // (4 if len(W) > 1024 else 1))
         units = np.concatenate([kept, np.setdiff1d(np.arange(len(W)), kept)])
         units = units[: -(-count // step) * step]
-        own, (weight, offset) = refit(
-            joint, W, units, count, self.bias is not None, self._ridge, float(TUNE["drift"])
-        )
+        own, (weight, offset) = refit(joint, W, units, count, self.bias is not None, self._ridge)
         error = measured_error(batches, W, *own)
         layer.weight.write_matrix(weights, weight, layer.rows + layer.columns)
         if self.bias:
@@ -188,7 +185,7 @@ class PairNarrowing(Narrowing):
         C = np.asarray(inputs.scaled_second(centred=False), float) * float(inputs.scale) ** 2
         L = np.ones(len(C)) if metric is None else np.asarray(metric, float)
         M = L @ L.T if L.ndim == 2 else np.diag(L**2)
-        if TUNE["rotate"] and any(each.can_rotate for each in self.sums):
+        if any(each.can_rotate for each in self.sums):
             T, dual = self._balance(C, M)
             C, M = T.T @ C @ T, dual.T @ M @ dual
         curves = []

@@ -21,7 +21,6 @@ from jaxcur.nn.factoring import Factoring, Refactoring
 from jaxcur.nn.moments import Moments
 from jaxcur.nn.narrowing import PairNarrowing
 from jaxcur.nn.parts import Weights
-from jaxcur.nn.pruning import TUNE
 from jaxcur.nn.routes import Counts, Curves, Fit, Route, Samples
 from jaxcur.nn.segments import Segment, State, backward_pass, cut, run
 from jaxcur.nn.statistics import metric_of, moments_of
@@ -29,7 +28,7 @@ from jaxcur.nn.structure import Layer, Layout, Product
 
 Bar = Callable[..., Iterable[Any]]
 
-_FOR_SENSITIVITIES = TUNE["back"]  # samples, or at most this many batches:
+_FOR_SENSITIVITIES = 2000  # samples, or at most this many batches:
 _MOST_BACKWARD = 32
 _WIDEST_METRIC = 4096  # With more outputs, a layer's metric is diagonal.
 

@@ -13,8 +13,6 @@ With d units and n outputs, that costs O(d^2 (d + n)) operations, whatever the n
 from __future__ import annotations
 
 import functools
-import json
-import os
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -39,10 +37,8 @@ from jaxcur.linalg.regression import backward_elimination, block_elimination
 from jaxcur.nn.arguments import as_weight
 from jaxcur.nn.moments import Moments
 
-TUNE = dict(ridge=0.5, drift=1, outlier=16, shrink=0.1, back=1000, rotate=1) | json.loads(
-    os.environ.get("TUNE", "{}")
-)
 _RIDGE = 0.5  # It multiplies a dropped unit's residual variance and the units per sample.
+_INHERITED_RIDGE = 1.5  # It multiplies the units' own variances and the units per sample.
 
 
 @pytree
@@ -243,7 +239,7 @@ def rank_units(
 @functools.partial(jit, static_argnames="bias")
 @full_precision()
 def refit(
-    joint: Moments, w_out: Array, units: Any, count: int, bias: bool, ridge: Array, c: float
+    joint: Moments, w_out: Array, units: Any, count: int, bias: bool, ridge: Array
 ) -> list[tuple[Array, Array]]:
     """Fit a layer to the first `count` of `units`, and make up for the errors of earlier layers.
 
@@ -263,9 +259,9 @@ def refit(
     second, variances = joint.scaled_second(centred=bias), diagonal(layer.G)
     row_scales = take(layer.row_scales, units)
     folded = layer.folded(units, count, ridge * variances.mean()) * row_scales
-    Z = layer.whitener(
-        units, count, c * (take(variances, units) + variances.mean()) * count / joint.count
-    )
+    # Inherited errors are mostly noise to this layer, so their fit needs a far larger ridge.
+    sizes = take(variances, units) + variances.mean()
+    Z = layer.whitener(units, count, _INHERITED_RIDGE * sizes * count / joint.count)
     overlaps = take(second[:n, n:] * layer.norms[:, None], units)
     correction = Z.T @ (Z @ overlaps) * take(layer.norms, units)[:, None]
 

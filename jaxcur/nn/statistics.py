@@ -15,12 +15,10 @@ from jaxcur.base.xla import diagonal, full_precision
 from jaxcur.linalg.cholesky import whitener
 from jaxcur.nn.matrix import CURMatrix
 from jaxcur.nn.moments import Moments, add_weighted
-from jaxcur.nn.pruning import TUNE
 from jaxcur.nn.routes import Samples
 
-_OUTLIER = TUNE[
-    "outlier"
-]  # No sample counts for more than this many times the median squared norm.
+_OUTLIER = 16  # No sample counts for more than this many times the median squared norm.
+_LEAST_SHRINKAGE = 0.1
 _MEASURED = 1000  # samples, which are enough to measure an error
 
 
@@ -64,7 +62,7 @@ def metric_of(cotangents: Moments) -> Array:
     """Return L with L L^T the sum of the cotangents' outer products, shrunk toward isotropy."""
     S = cotangents.scaled_second(centred=False)
     n, mean = len(S), diagonal(S).mean()
-    shrinkage = TUNE["shrink"] + (1 - TUNE["shrink"]) * n / (n + 2 * cotangents.count)
+    shrinkage = _LEAST_SHRINKAGE + (1 - _LEAST_SHRINKAGE) * n / (n + 2 * cotangents.count)
     S = (1 - shrinkage) * S + shrinkage * mean * jnp.eye(n, dtype=S.dtype)
     return (whitener(S) @ S).T * cotangents.scale * jnp.sqrt(cotangents.count)
 

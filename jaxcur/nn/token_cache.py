@@ -1,8 +1,8 @@
 """Shortening the keys and values of attention by selecting tokens.
 
-The attention weights of the last queries form a matrix with a column for each older token. Its
-interpolative decomposition chooses the tokens to keep, and folds the others into their values and
-into an offset to their scores.
+The attention weights of the last queries form a matrix with a column for each older token. The
+columns of most weight are kept. The others are interpolated from them, which changes the values of
+the kept tokens and adds an offset to their scores.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from jaxcur.linalg.cholesky import whitener
 from jaxcur.nn import attention
 from jaxcur.nn.matrix import intermediate_dtype
 
-K = dict(ridge=1.0, recent=0.5, power=1.0, floor=0.0)
+_RIDGE = 0.003  # times the squared attention to all the dropped tokens
 
 
 @pytree
@@ -111,7 +111,7 @@ def _compress(queries: Array, keys: Array, values: Array, mask: Array, count: in
 
 
 def _one_head(q: Array, k: Array, v: Array, mask: Array, count: int) -> list[Array]:
-    positions, n_recent = jnp.arange(len(k)), max(int(count * K["recent"]), 1)
+    positions, n_recent = jnp.arange(len(k)), count // 2
     recent = jnp.argsort(mask, stable=True)[-n_recent:]
     q = jnp.where(mask[recent, None, None], q[recent], 0)
     visible = mask & mask[recent, None] & (positions <= recent[:, None])
@@ -119,12 +119,13 @@ def _one_head(q: Array, k: Array, v: Array, mask: Array, count: int) -> list[Arr
     older = mask.at[recent].set(False)
     A *= older
 
-    priority = jnp.where(older, lax.stop_gradient(A ** K["power"]).sum(0), -1).at[recent].set(-2)
+    priority = jnp.where(older, lax.stop_gradient(A).sum(0), -1).at[recent].set(-2)
     kept = lax.top_k(priority, count - n_recent)[1]
     C, dropped = A[:, kept], A.at[:, kept].set(0)
     # The column of ones carries each token's share of the softmax's denominator.
     V = jnp.hstack([v, jnp.ones_like(v[:, :1])])
-    ridge = K["ridge"] * squared_norm(dropped.sum(1)) + K["floor"] * squared_norm(C, 0)
+    # Later queries differ from these, so the fit stays near the tokens' own values.
+    ridge = _RIDGE * squared_norm(dropped.sum(1)) + squared_norm(C, 0)
     Z = whitener(C.T @ C + jnp.diag(ridge))
     folded = V[kept] + Z.T @ (Z @ (C.T @ (dropped @ V)))
     weights = jnp.maximum(folded[:, -1], 0.5)

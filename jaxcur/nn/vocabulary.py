@@ -15,7 +15,7 @@ from jaxcur.nn.calibration import Batch, spread
 from jaxcur.nn.indices import ELEMENTWISE, SLICES, VIEWS
 from jaxcur.nn.program import Program
 
-_SHIFT, _MOST = 2, 0.15  # Another source has more new ids, but the fit must mostly see real data.
+_SHIFT, _MOST = 2, 0.08  # Another source has more new ids, but the fit must mostly see real data.
 
 
 def add_unseen_ids(batches: Sequence[Batch]) -> None:
