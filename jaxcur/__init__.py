@@ -6,7 +6,7 @@ from jaxcur.base.status import ErrorKind, Status
 from jaxcur.decompose.cur import cur, from_indices
 from jaxcur.decompose.interpolative import Interpolative, interpolative
 from jaxcur.decompose.loss import cur_loss, reconstruction_loss
-from jaxcur.decompose.nystrom import nystrom
+from jaxcur.decompose.nystrom import Nystrom, nystrom
 from jaxcur.decompose.result import CUR, Info
 from jaxcur.decompose.selection import select_columns, select_rows
 from jaxcur.decompose.streaming import Stream
@@ -25,6 +25,7 @@ __all__ = [
     "Factors",
     "Info",
     "Interpolative",
+    "Nystrom",
     "Selection",
     "Status",
     "Stream",

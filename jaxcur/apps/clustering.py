@@ -15,7 +15,7 @@ from jaxcur.base.status import (
 )
 from jaxcur.base.xla import take
 from jaxcur.linalg.clustering import kmeans_plus_plus, lloyd
-from jaxcur.linalg.orthonormal import orthonormalize
+from jaxcur.linalg.orthonormal import completed, orthonormalize
 from jaxcur.linalg.random import random_uniform
 from jaxcur.operators.entry import Matrix, entry, with_status
 from jaxcur.operators.function import Function
@@ -23,7 +23,6 @@ from jaxcur.operators.operator import Access, Operator, require
 from jaxcur.select.selector import subkey
 from jaxcur.sketch.iteration import dominant_subspace
 from jaxcur.sketch.perturbation import singular_subspace
-from jaxcur.sketch.subspace import completed
 
 _ANGLE = 0.01  # The tolerance on each eigenvector, in radians.
 

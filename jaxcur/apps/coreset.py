@@ -16,14 +16,13 @@ from jaxcur.base.status import (
 from jaxcur.base.xla import take
 from jaxcur.linalg.barrier import dual_set
 from jaxcur.linalg.cholesky import whitener
-from jaxcur.linalg.orthonormal import orthonormalize
+from jaxcur.linalg.orthonormal import completed, orthonormalize
 from jaxcur.linalg.svd import svd
 from jaxcur.operators.dense import as_operator
 from jaxcur.operators.entry import Matrix, entry, with_status
 from jaxcur.select.sampling import draw_evenly
 from jaxcur.select.selector import Selection
 from jaxcur.sketch.mixing import sketch_rows
-from jaxcur.sketch.subspace import completed
 
 _SAMPLE_SIZE = 4096  # A taller problem is first sampled down to this many rows, or to 4 size.
 

@@ -169,6 +169,21 @@ def as_indices(indices: Any, name: str, shape: tuple[int, ...] = ()) -> Array:
     return jnp.broadcast_to(array, (*batch_shape, array.shape[-1]))
 
 
+def as_positions(indices: Any, name: str, size: int) -> Array:
+    """int32 indices of any shape, by NumPy's rules. Traced ones may be out of range."""
+    check_unmasked(indices, name)
+    traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(indices))
+    array: Any = jnp.asarray(indices) if traced else np.asarray(indices)
+    if array.dtype.kind not in "iu" and array.size:
+        raise TypeError(f"{name} must hold integer indices, got dtype {array.dtype}.")
+    if traced:
+        limits = np.iinfo(array.dtype)
+        array = array.clip(max(limits.min, -size - 1), min(limits.max, size))
+    elif array.size and not -size <= int(array.min()) <= int(array.max()) < size:
+        raise IndexError(f"{name} holds an index out of range for a side of {size}.")
+    return array.astype(np.int32)
+
+
 def as_key(key: Any) -> Array | None:
     """One typed or raw PRNG key, or None for the fixed one."""
     if key is None:

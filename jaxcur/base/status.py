@@ -35,6 +35,11 @@ class Status(enum.IntEnum):
     UNSETTLED = 15
     OVER_NORM = 16
     BLOCK_REFUSED = 17
+    BAD_LANDMARK = 18
+    TOO_MANY_KEPT = 19
+    TOO_FEW_ALLOWED = 20
+    BAD_START = 21
+    NOTHING_OBSERVED = 22
 
 
 class ErrorKind(enum.IntEnum):
@@ -53,17 +58,29 @@ class ErrorKind(enum.IntEnum):
 _MESSAGES = {
     Status.NOT_FINITE: (
         "A is not finite: it holds NaN or Inf, or values so large that its norm overflows. "
-        "If entries are missing, impute them or drop their rows or columns; otherwise rescale A"
+        "If entries are missing, give cur the mask `observed`, impute them, or drop their rows or "
+        "columns; otherwise rescale A"
     ),
     Status.BAD_INDEX: "rows or cols holds an index out of range: use 0 <= index < size",
     Status.BAD_SETTING: "a ridge, tolerance or epsilon is negative or not finite",
     Status.BAD_GUIDANCE: (
-        "keep and avoid must hold distinct indices in range, costs must be finite and at least 0, "
-        "and target must be finite"
+        "keep and avoid must hold distinct indices in range, none of them in both, and nothing kept "
+        "may be invalid; costs must be finite and at least 0, and target must be finite"
     ),
+    Status.BAD_LANDMARK: "landmarks holds an index out of range: use 0 <= index < size",
+    Status.TOO_MANY_KEPT: (
+        "a mask in keep_rows, keep_cols or keep marks more than are to be chosen: keep fewer, or "
+        "raise the rank or the count"
+    ),
+    Status.TOO_FEW_ALLOWED: (
+        "too few are left to choose from: avoid_rows, avoid_cols or avoid leaves fewer than the "
+        "rank or the count, or valid_rows or valid_cols is all false"
+    ),
+    Status.BAD_START: "start holds an index out of range: it must come from a matrix of A's shape",
+    Status.NOTHING_OBSERVED: "no entry of A is observed",
     Status.OVER_CAPACITY: "more indices were chosen than fit: raise count, or n_cols and n_rows",
     Status.NOT_DEFINITE: "K is not Hermitian and positive semidefinite: use cur for such a matrix",
-    Status.UNREACHED: "rtol was not met: raise it, or max_rank",
+    Status.UNREACHED: "rtol was not met, nor atol if given: raise one of them, or max_rank",
     Status.OVER_NSE: "the chosen rows or columns hold more entries than nse: raise it, or omit it",
     Status.BAD_BLOCK: "a block's rows lie outside the stream's shape, or have been seen before",
     Status.BAD_MERGE: "streams to merge must share their key and cols, and none of their rows",

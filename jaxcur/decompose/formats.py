@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxcur.base.status import Status, first_failure, status_unless
 from jaxcur.decompose.result import CUR
 from jaxcur.operators.formats import is_sparse, sparse_part
-from jaxcur.operators.tables import is_table, labels_at
+from jaxcur.operators.tables import has_labels, labels_at
 from jaxcur.select import METHODS
 
 
@@ -22,7 +22,7 @@ def in_input_format(
         method: the one that chose the indices.
         distinct: whether no index can repeat, so that a part has no more entries than A.
     """
-    if is_table(A):
+    if has_labels(A):
         return dataclasses.replace(
             d, row_labels=labels_at(A, 0, d.rows), col_labels=labels_at(A, 1, d.cols)
         )

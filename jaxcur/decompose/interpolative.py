@@ -15,13 +15,14 @@ from jaxcur.base.pytree import converted, pytree, static
 from jaxcur.base.xla import full_precision, take
 from jaxcur.cores.optimal import ColumnFit
 from jaxcur.decompose.cur import as_selector
+from jaxcur.decompose.curves import leading_errors
 from jaxcur.decompose.formats import in_input_format
 from jaxcur.decompose.result import Decomposition, Info
 from jaxcur.linalg.factors import Factors
 from jaxcur.linalg.pivoting import qr_pivots
 from jaxcur.operators.dense import with_scale
 from jaxcur.operators.entry import Matrix, entry, with_status
-from jaxcur.operators.formats import densified, for_jax
+from jaxcur.operators.formats import densified, for_jax, swapped
 from jaxcur.operators.residual import measure_residual
 from jaxcur.operators.tables import Labels
 from jaxcur.select import Selector
@@ -58,6 +59,42 @@ class Interpolative(Decomposition):
     def factors(self) -> Factors:  # type: ignore[override]
         """The same approximation, as three dense factors."""
         return _as_factors(self.left, densified(self.skeleton), self.right)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of A."""
+        left, right = (self.skeleton if X is None else X for X in (self.left, self.right))
+        return (*left.shape[:-1], right.shape[-1])
+
+    @property
+    def T(self) -> Interpolative:
+        """The decomposition of A's transpose."""
+        left, right = (None if X is None else X.mT for X in (self.right, self.left))
+        labels = self.col_labels, self.row_labels
+        return Interpolative(
+            left, swapped(self.skeleton), right, self.cols, self.rows, self.info, *labels
+        )
+
+    def error_curve(self) -> Array:
+        """The relative error with only the first k of `indices`, for k = 0, 1, 2 and so on.
+
+        It costs no pass over A, and is as exact as `info.rel_error`.
+
+        Returns:
+            Decreasing errors, of shape (..., rank + 1). The last is `info.rel_error`.
+
+        Examples:
+            >>> errors = interpolative(np.diag(0.5 ** np.arange(8)), 6).error_curve()
+            >>> int(np.argmax(errors <= 0.1))
+            4
+        """
+        if self.right is None:
+            return self.T.error_curve()
+        factors, C = self.factors, densified(self.skeleton)
+        if self.left is not None:
+            with full_precision():
+                C = self.left @ C
+        return leading_errors(factors, C, None, self.info.rel_error)
 
     def to_scipy(self) -> tuple[np.ndarray, np.ndarray]:
         """(idx, proj), as SciPy's `interp_decomp` gives for A, or by rows A.T."""

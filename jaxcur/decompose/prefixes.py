@@ -12,12 +12,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcur.base.checks import as_setting
-from jaxcur.base.numerics import abs2, adjoint, epsilon, safe_divide, squared_norm
+from jaxcur.base.numerics import adjoint, epsilon, safe_divide, squared_norm
 from jaxcur.base.status import Status, status_unless
 from jaxcur.base.xla import row_products, take
 from jaxcur.cores.core import Cross, Fit
 from jaxcur.cores.optimal import ColumnFit, TwoSidedFit
 from jaxcur.decompose.cur import as_selector, assemble
+from jaxcur.decompose.curves import prefix_errors
 from jaxcur.decompose.result import CUR
 from jaxcur.linalg.factors import Factors
 from jaxcur.linalg.orthonormal import orthonormalize
@@ -45,7 +46,7 @@ def pilot_run(A: Matrix, key: Array | None, rtol: float, capacity: int) -> tuple
     column_loss = loss + safe_divide(squared_norm(both.core), total) - gains.sum()
     excess = column_loss - rtol**2 - 3e4 * epsilon(total)
     least_rank = capacity * (excess > 0) + safe_divide(excess, gains[capacity // 2 :].mean())
-    return with_status((_prefix_errors(both.core, loss, total), least_rank), A.status())
+    return with_status((prefix_errors(both.core, loss, total), least_rank), A.status())
 
 
 @entry(raises=False, rtol=as_setting)
@@ -70,13 +71,13 @@ def at_capacity(
     explained, rounding = squared_norm(whole.core), 0.0
     if A.max_passes < 4:  # a pass over a file is made only if the error found cancels
         total = A.energies.total
-        rough = _prefix_errors(M, jnp.maximum(1 - safe_divide(explained, total), 0), total)
+        rough = prefix_errors(M, jnp.maximum(1 - safe_divide(explained, total), 0), total)
         rounding = -math.inf if (rough * (rough <= rtol)).max() ** 2 > 3e4 * epsilon(M) else 0
     residual = measure_residual(fixed, whole.factors, explained, rounding=rounding, precise=True)
     loss = jnp.maximum(residual.loss, 0) + safe_divide(squared_norm(lost), residual.total)
-    errors = _prefix_errors(M, loss, residual.total)
+    errors = prefix_errors(M, loss, residual.total)
     # The margin covers the rounding of the errors, and of the user's own product.
-    at_worst = _prefix_errors(M, loss + 4 * residual.deviation, residual.total)
+    at_worst = prefix_errors(M, loss + 4 * residual.deviation, residual.total)
     meets = at_worst * 1.001 + 2 * epsilon(errors) * (errors > 0) <= rtol
     found = jnp.where(meets.any(), jnp.maximum(jnp.argmax(meets), 1), capacity)
     mask = jnp.arange(capacity) < found
@@ -98,10 +99,3 @@ def _best_first(chosen: Array, core: Array, reorder: bool) -> tuple[Array, Array
         return jnp.arange(len(core)), jnp.eye(len(core), dtype=core.dtype)
     order = removal_order(*lax.stop_gradient((chosen.T, core)))[::-1]
     return order, orthonormalize(take(chosen, order)).vectors
-
-
-def _prefix_errors(core: Array, loss: Array, total: Array) -> Array:
-    """The relative error with the first 0, 1, 2, ... rows and columns."""
-    squares = safe_divide(abs2(core), total)
-    shells = jnp.tril(squares).sum(1) + jnp.triu(squares, 1).sum(0)
-    return jnp.sqrt(jnp.cumsum(jnp.append(shells, loss)[::-1])[::-1])

@@ -9,16 +9,18 @@ from typing import Any, ClassVar, Self
 import jax
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
 from jaxcur.base.programs import jit
 from jaxcur.base.pytree import converted, pytree, static
 from jaxcur.base.status import Result, nan_on_failure
 from jaxcur.cores.explicit import explicit_core, product_epsilons
+from jaxcur.decompose.curves import leading_errors
 from jaxcur.decompose.summary import summary
-from jaxcur.linalg.factors import Factors
-from jaxcur.operators.formats import densified, for_jax, is_sparse, swapped
+from jaxcur.linalg.factors import Factored, Factors
+from jaxcur.operators.formats import conjugated, densified, for_jax, is_sparse, swapped
 from jaxcur.operators.tables import Labels
+
+_OF_A = "C", "R", "factors", "left", "skeleton", "right", "mean", "eigenvectors"  # may be complex
 
 
 @pytree
@@ -40,32 +42,23 @@ class Info:
     errors: Array | None = None
 
 
-class Decomposition(Result):
+class Decomposition(Result, Factored):
     """What a `CUR` and an `Interpolative` share. Both are applied through their `factors`."""
 
-    factors: Factors
     info: Info
     _fitted: ClassVar[tuple[str, ...]] = ("factors",)  # the fields that a failure fills with NaN
 
-    __array_ufunc__ = None  # makes NumPy hand `x @ d` to __rmatmul__
+    @property
+    def T(self) -> Self:
+        """The decomposition of A's transpose."""
+        raise NotImplementedError
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        """The shape of A."""
-        return self.factors.shape
-
-    def to_dense(self) -> Array:
-        """The approximation, in A's shape. `np.asarray(d)` gives the same."""
-        return self.factors.to_dense()
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return self.factors.__array__(dtype, copy)
-
-    def __matmul__(self, x: ArrayLike) -> Array:
-        return self.factors @ x
-
-    def __rmatmul__(self, x: ArrayLike) -> Array:
-        return self.factors.__rmatmul__(x)
+    def H(self) -> Self:
+        """The decomposition of A's conjugate transpose."""
+        transposed: Any = self.T
+        parts = {name: conjugated(x) for name, x in vars(transposed).items() if name in _OF_A}
+        return dataclasses.replace(transposed, **parts)
 
     @property
     def status(self) -> Array:  # type: ignore[override]
@@ -91,7 +84,9 @@ class CUR(Decomposition):
         col_mask, row_mask: false where an index is only padding.
         factors: the same approximation, as a pytree of floats.
         info: its error, rank and status.
-        row_labels, col_labels: the names of `rows` and `cols`, if A is a DataFrame.
+        row_labels, col_labels: the names of `rows` and `cols`, if A is a table.
+        mean: with `center`, what was subtracted, of shape (..., 1, n) or (..., m, 1). All else then
+            describes A - mean.
     """
 
     C: Any = converted(for_jax)
@@ -104,6 +99,7 @@ class CUR(Decomposition):
     info: Info
     row_labels: Labels = static(default=None)
     col_labels: Labels = static(default=None)
+    mean: Array | None = None
 
     @property
     def U(self) -> Array:
@@ -136,6 +132,27 @@ class CUR(Decomposition):
             info=self.info,
             row_labels=self.col_labels,
             col_labels=self.row_labels,
+            mean=None if self.mean is None else self.mean.mT,
+        )
+
+    def error_curve(self) -> Array:
+        """The relative error with only the first k rows and columns, for k = 0, 1, 2 and so on.
+
+        It costs no pass over A. With the optimal core, entry k is the error of
+        `from_indices(A, d.rows[:k], d.cols[:k])`, and is as exact as `info.rel_error`. With another
+        core it is an estimate of that. For the errors of `truncate`, see `factors.error_curve()`.
+
+        Returns:
+            Decreasing errors, of shape (..., max(n_rows, n_cols) + 1). The last is `info.rel_error`.
+
+        Examples:
+            >>> from jaxcur import cur
+            >>> errors = cur(np.diag(0.5 ** np.arange(8)), 6).error_curve()
+            >>> int(np.argmax(errors <= 0.1))
+            4
+        """
+        return leading_errors(
+            self.factors, densified(self.C), densified(self.R), self.info.rel_error
         )
 
     def trim(self) -> CUR:
@@ -165,6 +182,7 @@ class CUR(Decomposition):
             info=self.info,
             row_labels=self.row_labels and self.row_labels[:n_rows],
             col_labels=self.col_labels and self.col_labels[:n_cols],
+            mean=self.mean,
         )
 
     def __repr__(self) -> str:

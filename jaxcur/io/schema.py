@@ -59,13 +59,16 @@ class Schema:
         return self.cls(**{new: values[old] for old, new in self.fields.items() if old in values})
 
 
+_CUR = "C R cols rows col_mask row_mask factors info row_labels col_labels mean"
+
 SCHEMAS = {
-    "CUR": Schema("CUR", "C R cols rows col_mask row_mask factors info row_labels col_labels"),
+    "CUR": Schema("CUR", _CUR),
     "Factors": Schema("Factors", "left core right"),
     "Info": Schema("Info", "rel_error error_kind rank status errors"),
     "Interpolative": Schema(
         "Interpolative", "left skeleton right rows cols info row_labels col_labels"
     ),
+    "Nystrom": Schema("Nystrom", f"{_CUR} eigenvectors eigenvalues"),
     "Selection": Schema("Selection", "indices weights mask status labels"),
     "Stream": Schema(
         "Stream", "sketch lengths pool pool_rows C cols seen position refused key rank"

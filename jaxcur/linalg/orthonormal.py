@@ -14,6 +14,7 @@ from jaxcur.base.numerics import abs2, adjoint, divide_by_square, epsilon, scale
 from jaxcur.base.programs import compiled
 from jaxcur.base.xla import diagonal, full_precision, row_products
 from jaxcur.linalg.cholesky import correction, inverse_cholesky
+from jaxcur.linalg.random import random_uniform
 
 TIGHT, ROUGH = 4, 20_000  # values of `slack`: for a result, and for choosing indices
 _MOST_PASSES = 8  # each pass resolves about half of the digits, so four are the most in practice
@@ -54,6 +55,17 @@ def orthonormalize(X: Array, ridge: Array | None = None, *, slack: float = TIGHT
 def rough_basis(X: Array, ridge: Array | None = None) -> Basis:
     """`orthonormalize`, for choosing indices from an X whose squares are in range."""
     return _orthonormalize(X, ridge, ROUGH)
+
+
+def completed(basis: Array) -> Array:
+    """Replace the zero rows of an orthonormal basis by further orthonormal rows."""
+    present = squared_norm(basis, 1)[:, None] > 0
+
+    def filled() -> Array:
+        filler = random_uniform(None, 3, basis.shape, basis.real.dtype)
+        return orthonormalize(jnp.where(present, basis, filler)).vectors
+
+    return lax.cond(present.all(), lambda: basis, filled)
 
 
 def gram_root(X: Array) -> Array:

@@ -60,19 +60,24 @@ def rotation_tangents(P: Array, s: Array) -> tuple[Array, Array]:
     )
 
 
-@svd.defjvp
-@full_precision()
-def _svd_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[SVD, SVD]:
-    U, values, Vh = svd(*primals)
+def svd_tangents(triplets: SVD, dM_V: Array, dMh_U: Array) -> SVD:
+    """The change in a thin SVD that holds all of M's rank, given dM @ V and dM^H @ U."""
+    U, values, Vh = triplets
     scale = scale_of(values)
-    s, dM, V = values / scale, tangents[0] / scale, adjoint(Vh)
+    s, dM_V, dMh_U, V = values / scale, dM_V / scale, dMh_U / scale, adjoint(Vh)
     inverse = safe_divide(1, jnp.where(s > epsilon(s) * s[0], s, 0))
-    dM_V, dMh_U = dM @ V, adjoint(dM) @ U
     P = adjoint(U) @ dM_V
     left, right = rotation_tangents(P, s)
     dU = U @ left + (dM_V - U @ P) * inverse
     dV = V @ right + (dMh_U - V @ adjoint(P)) * inverse
-    return (U, values, Vh), (dU, jnp.diagonal(P).real * scale, adjoint(dV))
+    return dU, jnp.diagonal(P).real * scale, adjoint(dV)
+
+
+@svd.defjvp
+@full_precision()
+def _svd_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[SVD, SVD]:
+    U, _, Vh = triplets = svd(*primals)
+    return triplets, svd_tangents(triplets, tangents[0] @ adjoint(Vh), adjoint(tangents[0]) @ U)
 
 
 @compiled("most")

@@ -22,8 +22,10 @@ from jaxcur.base.status import (
     settings_status,
 )
 from jaxcur.base.xla import full_precision
+from jaxcur.linalg.factors import Factored
 from jaxcur.operators.blocks import BLOCK_BYTES, Blocks
 from jaxcur.operators.dense import as_operator
+from jaxcur.operators.factored import FactoredSource
 from jaxcur.operators.formats import as_triplets, is_instance, is_sparse
 from jaxcur.operators.function import HostFunction
 from jaxcur.operators.operator import Operator, Source
@@ -33,7 +35,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 Matrix = Any
-"""An array in memory or on disk, a DataFrame, a sparse matrix, or one of `jaxcur.operators`."""
+"""An array in memory or on disk, a DataFrame, a sparse matrix, a result, or an operator."""
 
 Conversion = Callable[[Any, str, tuple[int, ...]], Any]
 """Takes an argument, its name and A's shape, and returns checked arrays or raises."""
@@ -43,6 +45,7 @@ def entry(
     *,
     convert_matrix: Callable[[Any, str], Array] | None = None,
     batched: tuple[str, ...] = (),
+    prepare: Callable[[Any, dict[str, Any]], Any] | None = None,
     finish: Callable[..., Any] | None = None,
     raises: bool = True,
     **conversions: Conversion,
@@ -60,6 +63,8 @@ def entry(
         convert_matrix: in place of `as_input`, for a function that takes only arrays.
         batched: the arguments that have A's batch axes. The others are shared by the batch, and any
             numbers in them but the key are settings, which must be finite and at least zero.
+        prepare: called first, with the matrix as given and the other arguments. It may rewrite
+            those that depend on the container, such as labels, and returns the matrix to convert.
         finish: called with the result, the matrix as given and the other arguments, unless that
             matrix is a plain array.
         raises: whether a failure raises.
@@ -92,7 +97,8 @@ def entry(
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
             given = bound.arguments.pop(first)
-            A = given if isinstance(given, Operator) else (convert_matrix or as_input)(given, first)
+            A = given if prepare is None else prepare(given, bound.arguments)
+            A = A if isinstance(A, Operator) else (convert_matrix or as_input)(A, first)
             own: dict[str, Any] = {}
             shared: dict[str, Any] = {}
             fixed = []
@@ -146,6 +152,8 @@ def as_input(A: Matrix, name: str = "A") -> Array | Source:
         return as_matrix(A, name)
     if isinstance(A, Source):
         return A
+    if isinstance(A, Factored):
+        return FactoredSource(A.factors)
     if is_table(A):
         A = table_values(A, name)
     if is_instance(A, "xarray", "DataArray", "Variable") and A._in_memory:

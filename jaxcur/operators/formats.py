@@ -113,6 +113,11 @@ def densified(part: Any) -> Array:
     return part.todense() if is_sparse(part) else part
 
 
+def conjugated(part: Any) -> Any:
+    """The complex conjugate of C or R, or of any tree of arrays."""
+    return jax.tree.map(lambda x: x.conj() if x.dtype.kind == "c" else x, part)
+
+
 def swapped(part: Any) -> Any:
     """C or R, with its last two axes exchanged."""
     *batch, down, across = range(part.ndim)

@@ -11,7 +11,7 @@ from jaxcur.base.pytree import pytree, static
 from jaxcur.base.xla import argmax, take
 from jaxcur.cores import Core, RankK, Sketched
 from jaxcur.linalg.barrier import dual_set
-from jaxcur.linalg.orthonormal import orthonormalize
+from jaxcur.linalg.orthonormal import completed, orthonormalize
 from jaxcur.linalg.svd import svd
 from jaxcur.operators.operator import Access, Operator
 from jaxcur.operators.residual import Probes
@@ -21,7 +21,6 @@ from jaxcur.select.selector import Choice, Selection, Selector, subkey
 from jaxcur.select.spectral import SpectralSelector
 from jaxcur.sketch.mixing import sketch_rows
 from jaxcur.sketch.spectrum import Spectrum
-from jaxcur.sketch.subspace import completed
 
 
 def _sparsify(V: Array, second: Array | None, count: int) -> tuple[Array, Array]:

@@ -1,13 +1,10 @@
 """The range finder and the randomised SVD (Halko, Martinsson and Tropp, 2011)."""
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxcur.base.checks import as_count
-from jaxcur.base.numerics import squared_norm
 from jaxcur.base.xla import row_products
-from jaxcur.linalg.orthonormal import TIGHT, orthonormalize
-from jaxcur.linalg.random import random_uniform
+from jaxcur.linalg.orthonormal import TIGHT, completed, orthonormalize
 from jaxcur.linalg.svd import SVD, svd
 from jaxcur.operators.entry import Matrix, entry, with_status
 from jaxcur.operators.operator import Operator, with_products
@@ -26,17 +23,6 @@ def row_basis(
     """
     basis = orthonormalize(mix_rows(A, size, key), slack=slack).vectors
     return subspace_iteration(A, basis, power_steps, slack) if power_steps else basis
-
-
-def completed(basis: Array) -> Array:
-    """Replace the zero rows of an orthonormal basis by further orthonormal rows."""
-    present = squared_norm(basis, 1)[:, None] > 0
-
-    def filled() -> Array:
-        filler = random_uniform(None, 3, basis.shape, basis.real.dtype)
-        return orthonormalize(jnp.where(present, basis, filler)).vectors
-
-    return lax.cond(present.all(), lambda: basis, filled)
 
 
 @entry()

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from jaxcur.operators.tables import is_table
+from jaxcur.operators.tables import is_pandas
 
 _MOST_CLASSES = 20  # an integer target with more distinct values is a quantity
 
@@ -21,7 +21,7 @@ def check_unmasked(x: Any, name: str) -> None:
 def check_centrable(X: Any) -> None:
     """Refuse an integer feature whose variation would keep fewer than 12 bits in float64."""
     features: Iterable[np.ndarray]
-    if is_table(X):
+    if is_pandas(X):
         features = [np.asarray(column) for _, column in X.select_dtypes("integer").items()]
     elif scipy.sparse.issparse(X):  # a feature that holds a zero varies as much as it is large
         X = X.tocsc()
@@ -40,7 +40,7 @@ def check_centrable(X: Any) -> None:
 
 def as_target(y: Any) -> np.ndarray:
     """The centred (m, t) matrix that a regression on y should explain, with entries in [-1, 1]."""
-    if is_table(y):
+    if is_pandas(y):
         columns = [np.asarray(column) for _, column in y.items()]
     else:
         y = np.asarray(as_dense(y))
