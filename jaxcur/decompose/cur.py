@@ -1,33 +1,43 @@
-"""The decomposition: select indices, then fit a core to them."""
+"""The decomposition, from indices that it selects or that it is given."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcur.base.checks import as_count, as_indices, as_strategy, check_nse, drawing_key
-from jaxcur.base.numerics import scale_of
-from jaxcur.base.status import Status, status_unless
-from jaxcur.base.xla import in_chunks
-from jaxcur.cores import CORES
-from jaxcur.cores.core import Core, Cross, Fit
+from jaxcur.base.checks import as_count, as_indices, check_nse
+from jaxcur.base.status import ErrorKind, Status, status_unless
+from jaxcur.cores.core import Core
 from jaxcur.cores.optimal import Optimal
-from jaxcur.cores.skeleton import Skeleton
+from jaxcur.decompose.arguments import Subset, as_observed, mask_of, subset_of, without_containers
 from jaxcur.decompose.formats import in_input_format
-from jaxcur.decompose.result import CUR, Info
-from jaxcur.operators.dense import Dense
+from jaxcur.decompose.result import CUR
+from jaxcur.decompose.steps import Plan, as_core, fit_core
+from jaxcur.decompose.warm import as_start, warm_start
+from jaxcur.operators.adjusted import centred, without_padding
 from jaxcur.operators.entry import Matrix, entry, with_status
-from jaxcur.operators.operator import Access, Operator, require
-from jaxcur.select import METHODS
-from jaxcur.select.projected import ProjectedSelector
 from jaxcur.select.selector import Choice, Selector
+from jaxcur.sketch.completion import completion, observed_error
 
-_SMALL = 2**18  # entries, up to which selection on a batch gains from running in chunks
+_SUBSETS = {"keep_rows": -2, "keep_cols": -1, "avoid_rows": -2, "avoid_cols": -1}
+_FOR_EACH_MATRIX: dict[str, Any] = {
+    **{name: subset_of(axis) for name, axis in _SUBSETS.items()},
+    "valid_rows": mask_of(-2),
+    "valid_cols": mask_of(-1),
+    "observed": as_observed,
+    "start": as_start,
+}
 
 
-@entry(finish=in_input_format)
+@entry(
+    batched=tuple(_FOR_EACH_MATRIX),
+    prepare=functools.partial(without_containers, **_SUBSETS),
+    finish=in_input_format,
+    **_FOR_EACH_MATRIX,
+)
 def cur(
     A: Matrix,
     rank: int,
@@ -38,14 +48,23 @@ def cur(
     n_cols: int | None = None,
     n_rows: int | None = None,
     nse: int | None = None,
+    keep_rows: Subset = None,
+    keep_cols: Subset = None,
+    avoid_rows: Subset = None,
+    avoid_cols: Subset = None,
+    valid_rows: ArrayLike | None = None,
+    valid_cols: ArrayLike | None = None,
+    observed: ArrayLike | None = None,
+    center: bool | str = False,
+    start: CUR | tuple[ArrayLike, ArrayLike] | None = None,
 ) -> CUR:
     """Approximate A as C @ U @ R, from its own columns and rows.
 
     Derivatives flow through C, U and R at the chosen indices.
 
     Args:
-        A: a matrix of shape (..., m, n): an array, sparse or on disk, or one of `operators`.
-            Leading axes are a batch that shares the key.
+        A: a matrix of shape (..., m, n): an array, sparse or on disk, a table, an earlier result, or
+            one of `operators`. Leading axes are a batch that shares the key.
         rank: the dimension of the subspace to aim at, from 1 to min(m, n). Static under jit.
         key: required by methods that draw at random. Others use it for an inner sketch, and
             without one repeat exactly.
@@ -57,13 +76,24 @@ def cur(
             `n_cols`, and at least 4 more.
         nse: for sparse input under a trace, the room for entries in C and in R. The default cannot
             overflow. If a lower one does, the status says so.
+        keep_rows, keep_cols: indices, labels or a boolean mask. These come first, and the others
+            are chosen for what they leave unexplained.
+        avoid_rows, avoid_cols: likewise, those that are never chosen. They are still approximated.
+        valid_rows, valid_cols: boolean masks that are false at padding. Whatever that holds, it
+            counts as absent, and the result is zero there.
+        observed: for an array, a boolean mask that is false at missing entries. A masked array
+            supplies its own. C and R hold estimates there, and the error is that on the others.
+        center: True or "columns" subtracts each column's mean, and "rows" each row's. The result
+            describes `A - d.mean`. A sparse A stays sparse, but C and R are dense.
+        start: an earlier result for a similar matrix, or its `(rows, cols)`. Its indices stay
+            unless a fresh choice has clearly less error.
 
     Returns:
         A `CUR`, with A's batch axes.
 
     Raises:
-        ValueError: if an option is out of range, or A is not finite. Under jit or vmap,
-            `info.status` reports the latter instead, and the factors are NaN.
+        ValueError: if options conflict or are out of range, a label is unknown, or A is not finite.
+            Under jit or vmap, what depends on values gives an `info.status` and NaN factors.
         TypeError: if the method or the core needs more than this kind of A can give.
 
     Examples:
@@ -73,11 +103,32 @@ def cur(
         ((6, 2), (2, 2), (2, 4))
         >>> bool(d.info.rel_error < 0.05)
         True
+        >>> cur(A, 2, keep_cols=[0], avoid_cols=[1, 3]).cols.tolist()
+        [0, 2]
+        >>> cur(1.01 * A, 2, start=d).cols.tolist() == d.cols.tolist()
+        True
     """
     check_nse(nse)
-    A, choice, core = choose(A, rank, key, method, core, n_cols, n_rows)
-    d = fit_core(A, choice, core, rank, key)
-    return with_status(d, choice.status, d.status)
+    plan = Plan.of(A, rank, key, method, core, n_cols, n_rows)
+    plan = plan.limited(A, (keep_rows, avoid_rows, valid_rows), (keep_cols, avoid_cols, valid_cols))
+    A, mean, statuses = without_padding(A, valid_rows, valid_cols), None, []
+    if observed is not None:
+        # The means take up one more dimension.
+        A, observed = completion(A, observed, valid_rows, valid_cols, plan.rank + bool(center), key)
+        statuses.append(status_unless(observed.any(), Status.NOTHING_OBSERVED))
+    if center is not False:
+        A, mean = centred(A, center, valid_rows, valid_cols)
+
+    if start is None:
+        seen, choice = plan.choose(A, key)
+        d, status = fit_core(seen, choice, plan.core, rank, key), choice.status
+    else:
+        d, status = warm_start(A, plan, start, key, comparable=observed is None)
+    info = d.info
+    if observed is not None:
+        error, kind = observed_error(A, observed, d.factors), jnp.int32(ErrorKind.EXACT)
+        info = dataclasses.replace(info, rel_error=error, error_kind=kind)
+    return with_status(dataclasses.replace(d, info=info, mean=mean), *statuses, status, d.status)
 
 
 @entry(batched=("rows", "cols"), finish=in_input_format, rows=as_indices, cols=as_indices)
@@ -114,7 +165,7 @@ def from_indices(
         [[1.0]]
     """
     check_nse(nse)
-    core, full = _as_core(core, A, Optimal()), min(jnp.size(rows), jnp.size(cols))
+    core, full = as_core(core, A, Optimal()), min(jnp.size(rows), jnp.size(cols))
     rank = full if rank is None else as_count(rank, "rank", min(A.shape))
     if rank < full and hasattr(core, "truncate"):
         core = dataclasses.replace(core, truncate=True)  # type: ignore[type-var]
@@ -123,65 +174,3 @@ def from_indices(
     choice = Choice(valid_rows, valid_cols, status_unless(in_range, Status.BAD_INDEX))
     d = fit_core(A, choice, core, rank, key)
     return with_status(d, choice.status, d.status)
-
-
-def as_selector(method: Any, key: Any) -> Selector:
-    """The selector that `method` stands for, with no derivative. A random one needs a key."""
-    selector = as_strategy(method, "method", Selector, METHODS)
-    if selector.is_random:
-        drawing_key(key, f"method={method!r} makes a random draw")
-    return lax.stop_gradient(selector)
-
-
-def choose(
-    A: Operator, rank: int, key: Array | None, method: Any, core: Any, n_cols: Any, n_rows: Any
-) -> tuple[Operator, Choice, Core]:
-    """The discrete half of `cur`: A as the selector read it, the indices, and the core to fit."""
-    (m, n), rank = A.shape, as_count(rank, "rank", min(A.shape))
-    selector = as_selector(method, key)
-    core, usual = _as_core(core, A, selector.default_core), selector.default_count(rank)
-    n_cols = min(usual, n) if n_cols is None else as_count(n_cols, "n_cols", n)
-    interpolates = core.interpolates
-    usual = core.default_rows(n_cols, usual) if interpolates else usual
-    n_rows = min(usual, m) if n_rows is None else as_count(n_rows, "n_rows", m)
-    A = selector.prepared(A, max(n_rows, n_cols), key)
-
-    def run(A: Operator, selector: Selector, key: Array | None) -> Choice:
-        rule = selector.choose_cross if interpolates else selector.choose_both
-        return rule(A, n_rows, n_cols, rank, key)
-
-    chunked = isinstance(selector, ProjectedSelector) and isinstance(A.reader, Dense)
-    select = in_chunks(run, m * n) if chunked and m * n <= _SMALL else run
-    return A, select(lax.stop_gradient(A), selector, key), core
-
-
-def _as_core(given: Any, A: Operator, usual: Core) -> Core:
-    if given is None:
-        given = Skeleton() if A.reader.access is Access.ENTRIES else usual
-    core = as_strategy(given, "core", Core, CORES)
-    require(A, core.needs, f"The {type(core).__name__} core", "core='skeleton'")
-    return core
-
-
-def fit_core(A: Operator, choice: Choice, core: Core, rank: int, key: Array | None) -> CUR:
-    """Read the chosen rows and columns, and fit the core to them."""
-    R, Ct, C = A.reader.cross(choice.rows, choice.cols)
-    if core.needs is Access.ENTRIES:  # it reads only C and R, and A's own scale would take a pass
-        A = dataclasses.replace(A, fixed_scale=scale_of(R))
-    scaled = R * (1 / A.scale), Ct * (1 / A.scale)
-    fit = core.fit(A, Cross(choice.rows, choice.cols, *scaled, choice.projections), rank, key)
-    return assemble(A, choice, C, R, fit)
-
-
-def assemble(A: Operator, choice: Choice, C: Array, R: Array, fit: Fit) -> CUR:
-    """The result for the user's matrix, from its own C and R and a fit to the operator."""
-    return CUR(
-        C=C.astype(A.reader.dtype),
-        R=R.astype(A.reader.dtype),
-        cols=choice.cols,
-        rows=choice.rows,
-        col_mask=jnp.ones(len(choice.cols), bool) if choice.col_mask is None else choice.col_mask,
-        row_mask=jnp.ones(len(choice.rows), bool) if choice.row_mask is None else choice.row_mask,
-        factors=dataclasses.replace(fit.factors, core=fit.factors.core * A.scale),
-        info=Info(fit.rel_error, jnp.asarray(fit.error_kind, jnp.int32), fit.rank, fit.status),
-    )

@@ -14,10 +14,10 @@ from jaxcur.base.programs import jit
 from jaxcur.base.pytree import converted, pytree, static
 from jaxcur.base.xla import full_precision, take
 from jaxcur.cores.optimal import ColumnFit
-from jaxcur.decompose.cur import as_selector
 from jaxcur.decompose.curves import leading_errors
 from jaxcur.decompose.formats import in_input_format
 from jaxcur.decompose.result import Decomposition, Info
+from jaxcur.decompose.steps import as_selector
 from jaxcur.linalg.factors import Factors
 from jaxcur.linalg.pivoting import qr_pivots
 from jaxcur.operators.dense import with_scale

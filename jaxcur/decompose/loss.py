@@ -11,8 +11,8 @@ from jaxcur.base.numerics import abs2, adjoint
 from jaxcur.base.xla import full_precision, fused_sum, stored_transpose
 from jaxcur.cores.core import Core
 from jaxcur.cores.optimal import Optimal, TwoSidedFit
-from jaxcur.decompose.cur import choose, fit_core
 from jaxcur.decompose.result import Decomposition
+from jaxcur.decompose.steps import Plan, fit_core
 from jaxcur.linalg.factors import Factors
 from jaxcur.operators.dense import Dense, as_operator
 from jaxcur.operators.entry import Matrix, entry, with_status
@@ -88,7 +88,8 @@ def cur_loss(
         >>> [round(x, 4) for x in gradient.diagonal().tolist()]
         [-0.16, 0.32]
     """
-    A, choice, core = choose(A, rank, key, method, core, n_cols, n_rows)
+    plan = Plan.of(A, rank, key, method, core, n_cols, n_rows)
+    (A, choice), core = plan.choose(A, key), plan.core
     plain = isinstance(core, Optimal) and core.ridge is None and not core.truncate
     if plain and isinstance(A.reader, Dense):
         return with_status(_optimal_loss(A.reader.array, choice), choice.status, A.status())

@@ -19,10 +19,10 @@ from jaxcur.base.pytree import pytree
 from jaxcur.base.status import ErrorKind, Status, finite_status, status_unless
 from jaxcur.base.xla import full_precision, take
 from jaxcur.cores.core import Fit
-from jaxcur.decompose.cur import assemble
 from jaxcur.decompose.curves import landmark_errors
 from jaxcur.decompose.formats import in_input_format
 from jaxcur.decompose.result import CUR
+from jaxcur.decompose.steps import assemble
 from jaxcur.linalg.cholesky import whitener
 from jaxcur.linalg.factors import Factors
 from jaxcur.linalg.lu import complete_pivots

@@ -17,14 +17,14 @@ from jaxcur.base.status import Status, status_unless
 from jaxcur.base.xla import row_products, take
 from jaxcur.cores.core import Cross, Fit
 from jaxcur.cores.optimal import ColumnFit, TwoSidedFit
-from jaxcur.decompose.cur import as_selector, assemble
 from jaxcur.decompose.curves import prefix_errors
 from jaxcur.decompose.result import CUR
+from jaxcur.decompose.steps import as_selector, assemble
 from jaxcur.linalg.factors import Factors
 from jaxcur.linalg.orthonormal import orthonormalize
 from jaxcur.linalg.regression import removal_order
 from jaxcur.operators.entry import Matrix, entry, with_status
-from jaxcur.operators.operator import with_products
+from jaxcur.operators.operator import Operator, with_products
 from jaxcur.operators.residual import measure_residual
 from jaxcur.select.lu import LU
 from jaxcur.select.selector import Choice
@@ -49,9 +49,15 @@ def pilot_run(A: Matrix, key: Array | None, rtol: float, capacity: int) -> tuple
     return with_status((prefix_errors(both.core, loss, total), least_rank), A.status())
 
 
-@entry(raises=False, rtol=as_setting)
+@entry(raises=False, rtol=as_setting, atol=as_setting)
 def at_capacity(
-    A: Matrix, key: Array | None, rtol: Any, method: Any, capacity: int, reorder: bool
+    A: Matrix,
+    key: Array | None,
+    rtol: Any,
+    method: Any,
+    capacity: int,
+    reorder: bool,
+    atol: Any = None,
 ) -> CUR:
     """The shortest prefix that meets the tolerance, padded to the capacity."""
     selector = as_selector(method, key)
@@ -72,13 +78,16 @@ def at_capacity(
     if A.max_passes < 4:  # a pass over a file is made only if the error found cancels
         total = A.energies.total
         rough = prefix_errors(M, jnp.maximum(1 - safe_divide(explained, total), 0), total)
-        rounding = -math.inf if (rough * (rough <= rtol)).max() ** 2 > 3e4 * epsilon(M) else 0
+        met = rough <= _relative(A, total, rtol, atol)
+        rounding = -math.inf if (rough * met).max() ** 2 > 3e4 * epsilon(M) else 0
     residual = measure_residual(fixed, whole.factors, explained, rounding=rounding, precise=True)
     loss = jnp.maximum(residual.loss, 0) + safe_divide(squared_norm(lost), residual.total)
     errors = prefix_errors(M, loss, residual.total)
     # The margin covers the rounding of the errors, and of the user's own product.
     at_worst = prefix_errors(M, loss + 4 * residual.deviation, residual.total)
-    meets = at_worst * 1.001 + 2 * epsilon(errors) * (errors > 0) <= rtol
+    meets = at_worst * 1.001 + 2 * epsilon(errors) * (errors > 0) <= _relative(
+        A, residual.total, rtol, atol
+    )
     found = jnp.where(meets.any(), jnp.maximum(jnp.argmax(meets), 1), capacity)
     mask = jnp.arange(capacity) < found
     row_order, col_order = (jnp.where(mask, order, order[0]) for order in (row_order, col_order))
@@ -91,6 +100,16 @@ def at_capacity(
     d = assemble(A, kept, take(Ct, col_order).T, take(R, row_order), fit)
     d = dataclasses.replace(d, info=dataclasses.replace(d.info, errors=errors))
     return with_status(d, choice.status, fit.status, status_unless(meets.any(), Status.UNREACHED))
+
+
+@entry(rtol=as_setting, atol=as_setting)
+def relative_tolerance(A: Matrix, rtol: float, atol: float) -> Array:
+    """The looser of the two tolerances, as a share of A's norm."""
+    return with_status(_relative(A, A.energies.total, rtol, atol), A.status())
+
+
+def _relative(A: Operator, total: Array, rtol: Any, atol: Any) -> Array:
+    return rtol if atol is None else jnp.maximum(rtol, safe_divide(atol / A.scale, jnp.sqrt(total)))
 
 
 def _best_first(chosen: Array, core: Array, reorder: bool) -> tuple[Array, Array]:

@@ -1,21 +1,23 @@
 """Choosing columns or rows alone."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxcur.base.checks import as_array, as_count, as_indices
-from jaxcur.decompose.cur import as_selector
+from jaxcur.base.checks import as_array, as_count
+from jaxcur.decompose.arguments import Subset, mask_of, subset_of, without_containers
+from jaxcur.decompose.steps import as_selector
+from jaxcur.operators.adjusted import without_padding
 from jaxcur.operators.entry import Matrix, entry, with_status
 from jaxcur.operators.operator import Operator
 from jaxcur.operators.tables import labels_at
 from jaxcur.select.guided import Guidance, choose_guided
+from jaxcur.select.limits import Limits, listed
 from jaxcur.select.oversampling import oversample
 from jaxcur.select.pivoting import Greedy
 from jaxcur.select.ridge_greedy import RidgeGreedy
@@ -23,11 +25,6 @@ from jaxcur.select.selector import Selection, Selector
 from jaxcur.select.spectral import Interpolating
 
 P = ParamSpec("P")
-
-
-def _as_index_list(indices: Any, name: str, shape: tuple[int, ...]) -> Array | None:
-    empty = not indices if isinstance(indices, list | tuple | range) else np.size(indices) == 0
-    return None if empty else as_indices(indices, name, shape)
 
 
 def _guided_entry(axis: int) -> Callable[[Callable[P, Selection]], Callable[P, Selection]]:
@@ -53,10 +50,13 @@ def _guided_entry(axis: int) -> Callable[[Callable[P, Selection]], Callable[P, S
         return dataclasses.replace(chosen, labels=labels_at(A, axis, chosen.indices))
 
     return entry(
-        batched=Guidance._fields,
+        batched=("keep", "avoid", "costs", "target", "valid_rows", "valid_cols"),
+        prepare=functools.partial(without_containers, keep=axis, avoid=axis),
         finish=with_labels,
-        keep=_as_index_list,
-        avoid=_as_index_list,
+        keep=subset_of(axis),
+        avoid=subset_of(axis),
+        valid_rows=mask_of(-2),
+        valid_cols=mask_of(-1),
         costs=as_costs,
         target=as_target,
     )
@@ -70,10 +70,12 @@ def select_columns(
     *,
     rank: int | None = None,
     method: str | Selector = "auto",
-    keep: ArrayLike | None = None,
-    avoid: ArrayLike | None = None,
+    keep: Subset = None,
+    avoid: Subset = None,
     costs: ArrayLike | None = None,
     target: ArrayLike | None = None,
+    valid_rows: ArrayLike | None = None,
+    valid_cols: ArrayLike | None = None,
 ) -> Selection:
     """Choose `count` columns C that make ||A - C C^+ A||_F small.
 
@@ -87,11 +89,13 @@ def select_columns(
         rank: the dimension of the subspace to aim at. Pivoting methods aim at no less than `count`,
             so that every index lowers the error.
         method: as in `cur`.
-        keep: indices that come first. The others are chosen for what these leave unexplained.
-        avoid: indices that are never chosen.
+        keep: indices, labels or a boolean mask. These come first, and the others are chosen for
+            what they leave unexplained.
+        avoid: likewise, those that are never chosen.
         costs: one for each column. Each step takes the largest drop in error for its cost.
         target: of shape (..., m) or (..., m, t), to explain in place of A. With this or `costs`,
             selection is greedy, and `method` must be a greedy one or the default.
+        valid_rows, valid_cols: as in `cur`.
 
     Returns:
         A `Selection`, with A's batch axes.
@@ -107,7 +111,8 @@ def select_columns(
         >>> select_columns(A, 2, keep=[0], avoid=[1]).indices.tolist()
         [0, 2]
     """
-    return _select(A, count, key, rank, method, keep, avoid, costs, target)
+    A = without_padding(A, valid_rows, valid_cols)
+    return _select(A, count, key, rank, method, keep, avoid, costs, target, valid_rows, valid_cols)
 
 
 @_guided_entry(axis=-2)
@@ -118,16 +123,18 @@ def select_rows(
     *,
     rank: int | None = None,
     method: str | Selector = "auto",
-    keep: ArrayLike | None = None,
-    avoid: ArrayLike | None = None,
+    keep: Subset = None,
+    avoid: Subset = None,
     costs: ArrayLike | None = None,
     target: ArrayLike | None = None,
+    valid_rows: ArrayLike | None = None,
+    valid_cols: ArrayLike | None = None,
 ) -> Selection:
     """Choose `count` rows R that make ||A - A R^+ R||_F small.
 
     Args:
         A: a matrix of shape (..., m, n).
-        count, key, rank, method, keep, avoid, costs: as in `select_columns`.
+        count, key, rank, method, keep, avoid, costs, valid_rows, valid_cols: as in `select_columns`.
         target: of shape (..., n) or (..., t, n).
 
     Returns:
@@ -136,30 +143,39 @@ def select_rows(
     Raises:
         ValueError: as `select_columns` does.
     """
-    return _select(A.T, count, key, rank, method, keep, avoid, costs, target)
+    A = without_padding(A, valid_rows, valid_cols).T
+    return _select(A, count, key, rank, method, keep, avoid, costs, target, valid_cols, valid_rows)
 
 
 def _select(
     A: Operator, count: int, key: Array | None, rank: int | None, method: Any, *options: Any
 ) -> Selection:
-    A, guidance = lax.stop_gradient((A, Guidance(*options)))
+    A, (keep, avoid, costs, target, valid_rows, valid) = lax.stop_gradient((A, options))
     selector = as_selector(method, key)
-    kept, avoided = (0 if indices is None else len(indices) for indices in guidance[:2])
+    kept, avoided = listed(keep), listed(avoid) * (valid is None)
     count = as_count(count, "count", A.shape[1] - avoided, max(kept, 1))
+    if costs is not None and valid is not None:
+        costs = jnp.where(valid, costs, 0)
+    if target is not None and valid_rows is not None:
+        target = jnp.where(valid_rows[:, None], target, 0)
+    limits = Limits.of(A.shape[1], count, count, keep, avoid, valid)
+    guidance = Guidance(limits, costs, target)
     rank = min(selector.default_rank(count), *A.shape) if rank is None else rank
     rank = as_count(rank, "rank", min(A.shape))
-    if any(x is not None for x in guidance[2:]) and not isinstance(selector, Greedy | RidgeGreedy):
+    if any(x is not None for x in guidance[1:]) and not isinstance(selector, Greedy | RidgeGreedy):
         raise ValueError(f"costs and target need a greedy method, such as 'auto', got {method!r}.")
     A = selector.prepared(A, count, key)
 
     # The methods on singular vectors have a rule of their own for indices beyond the rank.
     oversampled = selector.is_distinct and not isinstance(selector, Interpolating)
-    first = min(count, A.shape[0] + kept) if oversampled else count
-    if jax.tree.leaves(guidance):
+    first = min(count, A.shape[0] + len(limits.keep)) if oversampled else count
+    if guidance.steers:
         chosen = choose_guided(A, selector, guidance, first, rank, key)
     else:
         chosen = selector.choose_columns(A, first, rank, key)
+        chosen = chosen if valid is None else limits.imposed_on(chosen, first, key)
     if oversampled:
         indices = oversample(A, chosen.indices, count, guidance)
-        return with_status(Selection._unweighted(indices, A), chosen.status)
+        chosen = Selection._unweighted(indices, A, chosen.status)
+        chosen = chosen if valid is None else limits.imposed_on(chosen, count, key)
     return with_status(chosen, chosen.status)

@@ -11,10 +11,10 @@ from tqdm import tqdm
 
 from jaxcur.base.checks import as_count, as_key, check_non_negative, check_nse
 from jaxcur.base.status import Status, raise_on_failure
-from jaxcur.decompose.cur import as_selector
 from jaxcur.decompose.formats import in_input_format
-from jaxcur.decompose.prefixes import at_capacity, pilot_run
+from jaxcur.decompose.prefixes import at_capacity, pilot_run, relative_tolerance
 from jaxcur.decompose.result import CUR
+from jaxcur.decompose.steps import as_selector
 from jaxcur.operators.blocks import Blocks
 from jaxcur.operators.entry import Matrix, as_input, entry, is_traced, with_status
 from jaxcur.operators.operator import Source
@@ -26,23 +26,25 @@ MOST_NUMBERS = 2**28  # in the dense factors of a sparse, implicit or on-disk A,
 
 def cur_to_tolerance(
     A: Matrix,
-    rtol: ArrayLike,
+    rtol: ArrayLike | None = None,
     key: Array | None = None,
     *,
+    atol: ArrayLike | None = None,
     max_rank: int | None = None,
     method: str | Selector = "auto",
     nse: int | None = None,
 ) -> CUR:
-    """A CUR, of a rank that it finds, with ||A - C U R||_F <= rtol ||A||_F. That error is measured.
+    """A CUR, of a rank that it finds, with ||A - C U R||_F <= max(rtol ||A||_F, atol).
 
-    On concrete input the capacity grows as needed, so the cost follows the rank found. Under
-    a trace there is one run at `max_rank`, and the result is padded: `d.trim()` cuts it down.
-    `d.info.errors[k]` is the error with the first k rows and columns.
+    That error is measured. On concrete input the capacity grows as needed, so the cost follows the
+    rank found. Under a trace there is one run at `max_rank`, and the result is padded: `d.trim()`
+    cuts it down. `d.info.errors[k]` is the relative error with the first k rows and columns.
 
     Args:
         A: a matrix of shape (..., m, n). A batch is padded to its largest rank.
-        rtol: the tolerance. It may be traced.
+        rtol: the relative tolerance. It may be traced.
         key: as in `cur`.
+        atol: the absolute tolerance, likewise. At least one of the two must be given.
         max_rank: the most rows and columns. Static, and required under a trace. By default an
             array in memory has no limit, and any other matrix has 2^28 / (m + n).
         method: as in `cur`.
@@ -61,28 +63,33 @@ def cur_to_tolerance(
         ((8, 4), True)
     """
     given, A = A, as_input(A)
-    if rtol is None:
-        raise TypeError("rtol must be a finite real scalar of at least 0, got None.")
+    if rtol is None and atol is None:
+        raise TypeError("rtol must be a finite real scalar of at least 0, unless atol is given.")
+    rtol = 0.0 if rtol is None else rtol
     check_non_negative(rtol, "rtol")
+    check_non_negative(atol, "atol")
     check_nse(nse)
     as_selector(method, as_key(key))
     limit = min(*A.shape[-2:], A.shape[-1] if max_rank is None else as_count(max_rank, "max_rank"))
 
-    if is_traced(A, rtol, key):
+    if is_traced(A, rtol, atol, key):
         if max_rank is None:
             raise TypeError("max_rank is required under jit, vmap or grad, since it sets shapes.")
-        d = at_capacity(A, key=key, rtol=rtol, method=method, capacity=limit, reorder=True)
+        d = at_capacity(
+            A, key=key, rtol=rtol, method=method, capacity=limit, reorder=True, atol=atol
+        )
         return in_input_format(d, given, nse)
     if max_rank is None and not isinstance(A, Array):
         limit = min(limit, max(MOST_NUMBERS // sum(A.shape[-2:]), 32))
     with tqdm(desc="rank tried", total=limit, delay=3, leave=False, mininterval=0) as bar:
-        d = _grow(A, float(rtol), method, key, limit, max_rank is None, bar)  # type: ignore[arg-type]
+        d = _grow(A, float(rtol), atol, method, key, limit, max_rank is None, bar)  # type: ignore[arg-type]
     return in_input_format(d, given, nse).check()
 
 
 def _grow(
     A: Array | Source,
     rtol: float,
+    atol: Any,
     method: Any,
     key: Array | None,
     limit: int,
@@ -96,11 +103,19 @@ def _grow(
     if isinstance(A, Blocks):
         A = A.kept_open()
         seen = _sketch_for_pilots(A, key=key, method=method)
+    asked, given_rtol, weights = f"rtol={rtol:g}", rtol, np.ones(1, np.float32)
+    if atol is not None:
+        # The search aims at the batch's tightest tolerance, and scales the others' errors to that.
+        asked = f"atol={atol:g}" + f" or {asked}" * (rtol > 0)
+        each = np.asarray(relative_tolerance(A, rtol, atol)).clip(max=1)[..., None]
+        rtol = float(each[each > 0].min()) if each.any() else 0.0
+        weights = np.divide(rtol, each, out=np.ones_like(each), where=each > 0)
     while capacity < min(limit, seen.shape[-2]):
         bar.update(capacity - bar.n)
         errors, least = jax.device_get(pilot_run(seen, key, rtol, capacity))
+        errors = errors * weights
         if limited and least.max() > limit:
-            raise _too_large(rtol, f"of about {least.max():.0f} or more", limit)
+            raise _too_large(asked, f"of about {least.max():.0f} or more", limit)
         tried, capacity = capacity, _next_capacity(errors, rtol, limit)
         if capacity <= 3 * tried or _is_hopeless(errors, rtol):
             break
@@ -110,32 +125,32 @@ def _grow(
     while True:
         bar.update(capacity - bar.n)
         # A large capacity is close to the rank, so reordering it would cost much and gain little.
-        d = at_capacity(A, key, rtol, method, capacity, reorder=capacity <= 256)
+        d = at_capacity(A, key, given_rtol, method, capacity, reorder=capacity <= 256, atol=atol)
         errors, status = jax.device_get((d.info.errors, d.info.status))
         raise_on_failure(np.where(status == Status.UNREACHED, Status.OK, status))
         if not status.any():
             return d.trim()
+        least, errors = errors[..., -1].max(), errors * weights
         if (hopeless := _is_hopeless(errors, rtol)) or capacity == limit:
-            least = errors[..., -1].max()
             if hopeless or least < 100 * np.finfo(errors.dtype).eps:
                 cause = f"{errors.dtype} rounding"
             elif limited:
-                raise _too_large(rtol, f"above {limit}, at which the error is {least:.3g}", limit)
+                raise _too_large(asked, f"above {limit}, at which the error is {least:.3g}", limit)
             elif limit < min(A.shape[-2:]):
                 cause = f"max_rank={limit}"
             else:
                 cause = "method, which misses some of A"
             raise ValueError(
-                f"rtol={rtol:g} cannot be met, because of {cause}. At rank {capacity} the error "
+                f"{asked} cannot be met, because of {cause}. At rank {capacity} the error "
                 f"is {least:.3g}."
             )
         capacity = max(_next_capacity(errors, rtol, limit), _rounded(1.2 * capacity, limit))
 
 
-def _too_large(rtol: float, needed: str, limit: int) -> ValueError:
+def _too_large(asked: str, needed: str, limit: int) -> ValueError:
     return ValueError(
-        f"rtol={rtol:g} needs a rank {needed}. To bound the memory, the rank for this A is limited "
-        f"to {limit} by default. Raise rtol, or pass a larger max_rank."
+        f"{asked} needs a rank {needed}. To bound the memory, the rank for this A is limited "
+        f"to {limit} by default. Raise the tolerance, or pass a larger max_rank."
     )
 
 

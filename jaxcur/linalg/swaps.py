@@ -92,40 +92,53 @@ def _start(X: Array, distances: Array, target: Array, chosen: Array) -> _Search:
     return _Search(chosen, *map(regress, (X, target, jnp.eye(Q.shape[1], dtype=Q.dtype))))
 
 
-@compiled()
+@compiled("most")
 def improve_by_swaps(
-    X: Array, distances: Array, rounding: Array, target: Array, chosen: Array
+    X: Array,
+    distances: Array,
+    rounding: Array,
+    target: Array,
+    chosen: Array,
+    locked: Array | None = None,
+    most: int | None = None,
 ) -> Array:
-    """Make the best single exchange, up to len(chosen) times, to explain more of `target`.
+    """Make the best single exchange, up to `most` or len(chosen) times, to explain `target`.
 
     The candidates are the columns of X, with `distances` as in `pivot`. A squared residual below
-    `rounding` means nothing.
+    `rounding` means nothing. The places in `chosen` that are `locked` never change.
     """
     count, n = len(chosen), len(distances)
     search = _start(X, distances, target, chosen)
     indices, floor = jnp.arange(n, dtype=jnp.int32), distances + rounding
     noise = (4 * epsilon(target)) ** 2 * squared_norm(target)
 
+    def gains_of(search: _Search, floor: Array) -> Array:
+        gains = search.gains(floor)
+        return gains if locked is None else jnp.where(locked[:, None], -jnp.inf, gains)
+
     size = max(_SHORTLIST, 4 * count)
     if n > 2 * size:
-        _, indices = top_k(search.gains(floor).max(0), size)
+        _, indices = top_k(gains_of(search, floor).max(0), size)
         candidates = _Regression(*(take(part, indices, 1) for part in search.candidates))
         search = search._replace(candidates=candidates)
         distances, floor = take(distances, indices), take(floor, indices)
 
     def step(state: tuple[_Search, Array, Array]) -> tuple[_Search, Array, Array]:
         search, _, swaps_left = state
-        gains = search.gains(floor)
+        gains = gains_of(search, floor)
         taken = (indices == search.chosen[:, None]).any(0)
         j = argmax(jnp.where(taken, -jnp.inf, gains.max(0)))
         after = search.swapped(argmax(take(gains, j, 1)), j, take(indices, j), take(distances, j))
         # The residual itself has the last word: near rounding level the predicted gain is noise.
         goal = squared_norm(search.target.residual) * (1 - _LEAST_GAIN / count) - noise
         better = (squared_norm(after.target.residual) < goal) & ~take(taken, j)
+        better = better if locked is None else better & ~locked.all()
         return (
             after,
             jnp.where(better, after.chosen, search.chosen),
             jnp.where(better, swaps_left - 1, 0),
         )
 
-    return xla.while_loop(lambda state: state[2] > 0, step, (search, chosen, jnp.int32(count)))[1]
+    return xla.while_loop(
+        lambda state: state[2] > 0, step, (search, chosen, jnp.int32(most or count))
+    )[1]

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 import functools
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcur.base.checks import as_count, as_shape, check_numeric
+from jaxcur.base.checks import as_count, as_shape, check_numeric, check_unmasked
 from jaxcur.base.numerics import jax_dtype, squared_norm, working_dtype
 from jaxcur.base.programs import jit
 from jaxcur.base.pytree import pytree, static
@@ -93,6 +94,32 @@ class _OnDisk(Reader):
 
     def squared_residual(self, scale: Array, left: Array, right: Array) -> Array:
         return self.file.fold(_add_residual, 0 * scale, (scale, left, right))
+
+    def masked(self, rows: Array, cols: Array) -> Reader:
+        down, across = np.asarray(rows), np.asarray(cols)
+        return self._altered(lambda X, at: np.where(down[at, None] & across, X, 0), self.dtype)
+
+    def minus(self, u: Array, v: Array) -> Reader:
+        down, across = np.asarray(u), np.asarray(v)
+        return self._altered(
+            lambda X, at: X - np.outer(down[at], across), working_dtype(self.dtype)
+        )
+
+    def _altered(self, alter: Callable[[np.ndarray, slice], np.ndarray], dtype: Any) -> Reader:
+        file = self.file
+        return _OnDisk(File(_Altered(file.array, alter), dtype, file.height, file.progress))
+
+
+class _Altered:
+    """An array on disk, each of whose blocks goes through `alter(block, rows)`."""
+
+    def __init__(self, array: Any, alter: Callable[[np.ndarray, slice], np.ndarray]) -> None:
+        self.array, self.alter, self.shape = array, alter, array.shape
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        block = np.asanyarray(self.array[rows])
+        check_unmasked(block, "A")
+        return self.alter(np.asarray(block), rows)
 
 
 _in_place = functools.partial(jit, donate_argnums=0)

@@ -118,6 +118,17 @@ class _Sampled(Reader):
             "A product would evaluate every entry of A. Use cur, and multiply by its result."
         )
 
+    def masked(self, rows: Array, cols: Array) -> Reader:
+        inner = self.source.entry
+
+        def entry(params: Any, i: Array, j: Array) -> Array:
+            own, rows, cols, (safe_i, safe_j) = params  # padding could put NaN into a derivative
+            value = inner(own, jnp.where(rows[i], i, safe_i), jnp.where(cols[j], j, safe_j))
+            return jnp.where(rows[i] & cols[j], value, 0)
+
+        safe = [jnp.argmax(mask).astype(jnp.int32) for mask in (rows, cols)]
+        return Entries(entry, self.shape, self.dtype, (self.source.params, rows, cols, safe)).open()
+
     def check_sample(self, count: int, draw: Array | int, transposed: bool) -> Array:
         """The rows on which an approximation's error is estimated."""
         stream = 7 + 64 * (2 * (draw + 1 + 64 * self.repairs) + transposed)

@@ -77,12 +77,23 @@ def _from_scipy(A: Any, name: str) -> Triplets:
 
 
 def sparse_part(
-    A: Any, part: Array, rows: Array | None, cols: Array | None, nse: int | None, distinct: bool
+    A: Any,
+    part: Array,
+    rows: Array | None,
+    cols: Array | None,
+    nse: int | None,
+    distinct: bool,
+    altered: bool = False,
 ) -> tuple[Any, Array | bool]:
-    """`part`, which is A at these indices, as a sparse matrix; and whether its entries fit."""
+    """`part`, which is A at these indices, as a sparse matrix; and whether its entries fit.
+
+    If it was `altered` after it was read, it cannot be read from A again.
+    """
     traced = isinstance(part, jax.core.Tracer)
     if is_scipy(A) and not traced:
         A = A.tocsr()
+        if altered:
+            return type(A)(np.asarray(part)), True
         A = A if rows is None else A[np.asarray(rows)]
         return A if cols is None else A[:, np.asarray(cols)], True
 

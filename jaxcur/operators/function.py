@@ -118,3 +118,29 @@ class _Products(Reader):
         if jnp.iscomplexobj(product) and not jnp.iscomplexobj(X):
             raise TypeError(f"{name} returned complex numbers, but dtype is {self.dtype}.")
         return (product.T if transposed else adjoint(product)).astype(self.dtype)
+
+    def masked(self, rows: Array, cols: Array) -> Reader:
+        def within(multiply: Any, X: Array, outputs: Array, inputs: Array) -> Array:
+            return jnp.where(outputs[:, None], multiply(X * inputs[:, None]), 0)
+
+        return self._wrapped(within, rows, cols)
+
+    def minus(self, u: Array, v: Array) -> Reader:
+        def less(multiply: Any, X: Array, u: Array, v: Array) -> Array:
+            return multiply(X) - jnp.outer(u, v @ X)
+
+        return self._wrapped(less, u.astype(self.dtype), v.astype(self.dtype))
+
+    def _wrapped(self, wrap: Callable[..., Array], u: Array, v: Array) -> Reader:
+        """`wrap(multiply, X, u, v)` is the new A @ X. The adjoint swaps the two vectors."""
+        inner = self.function
+
+        def matmat(params: Any, X: Array) -> Array:
+            own, u, v = params
+            return wrap(lambda X: inner.matmat(own, X), X, u, v)
+
+        def rmatmat(params: Any, X: Array) -> Array:
+            own, u, v = params
+            return wrap(lambda X: inner.rmatmat(own, X), X, v.conj(), u.conj())
+
+        return type(inner)(matmat, rmatmat, inner.shape, inner.dtype, (inner.params, u, v)).open()

@@ -225,6 +225,14 @@ class Reader(abc.ABC):
     def with_products(self, rank: int, key: Array | None) -> Reader:
         return self
 
+    def masked(self, rows: Array, cols: Array) -> Reader:
+        """With zeros wherever either mask is false, whatever A holds there."""
+        raise TypeError("valid_rows and valid_cols cannot be used with this kind of A.")
+
+    def minus(self, u: Array, v: Array) -> Reader:
+        """A - outer(u, v), where one vector holds means and the other is a boolean mask."""
+        raise TypeError("center cannot be used with this kind of A.")
+
 
 def with_products(A: Operator, rank: int, key: Array | None) -> Operator:
     """A itself or, if it cannot be multiplied, an approximation that is good to about this rank."""

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxcur.base.numerics import abs2, jax_dtype, scale_of, working_dtype
 from jaxcur.base.pytree import pytree, static
-from jaxcur.base.xla import stored, stored_transpose, take
-from jaxcur.linalg.random import SparseEmbedding
+from jaxcur.base.xla import matmul, stored, stored_transpose, take
+from jaxcur.linalg.random import SparseEmbedding, sum_rows
 from jaxcur.linalg.triplets import (
     Compressed,
     Lines,
@@ -103,4 +105,57 @@ class _Sparse(Reader):
         SA = jnp.zeros((S.size, n), self.data.dtype)
         for targets, weights in zip(*S.by_column(m), strict=True):
             SA += add_at(SA.shape, (take(targets, rows), cols), take(weights, rows) * self.data)
+        return SA if then is None else then.astype(SA.dtype) @ SA
+
+    def masked(self, rows: Array, cols: Array) -> Reader:
+        m, n, i, j = self._oriented(False)
+        data = jnp.where(take(rows, i) & take(cols, j), self.data, 0)
+        return dataclasses.replace(Triplets(data, i, j, (m, n)).open(), dtype=self.dtype)  # type: ignore[type-var]
+
+    def minus(self, u: Array, v: Array) -> Reader:
+        """The norms are summed entry by entry, since those of A and of the means could cancel."""
+        (_, _, i, j), of_columns = self._oriented(False), u.dtype == bool
+        x, y = (w.astype(self.data.dtype) if w.dtype == bool else w / self.scale for w in (u, v))
+        data, means, present = self.data / self.scale, take(x, i) * take(y, j), self.data != 0
+        # The second form is zero, but has the derivative of a stored zero.
+        squares = jnp.where(present, abs2(data - means), -2 * (data * means.conj()).real)
+
+        def energies(lines: Lines, own: Array, other: Array, at: Array) -> Array:
+            covered = lines.totals(take(abs2(other), at) * present, len(own))
+            rest = jnp.maximum(abs2(other).sum() - covered, 0)
+            return lines.totals(squares, len(own)) + abs2(own) * rest
+
+        rows, columns = energies(self.lines[0], x, y, j), energies(self.lines[1], y, x, i)
+        total = (columns if of_columns else rows).sum()  # there, `rest` is an exact count
+        return _Centred(self, u, v, self.scale, Energies(rows, columns, total))
+
+
+@pytree
+class _Centred(Reader):
+    """sparse - outer(u, v)."""
+
+    sparse: _Sparse
+    u: Array
+    v: Array
+    scale: Array
+    energies: Energies
+
+    shape = property(lambda self: self.sparse.shape)
+    dtype = property(lambda self: self.sparse.data.dtype)
+
+    def _oriented(self, transposed: bool) -> tuple[Array, Array]:
+        u, v = self.u.astype(self.dtype), self.v.astype(self.dtype)
+        return (v, u) if transposed else (u, v)
+
+    def rows(self, indices: Array, transposed: bool) -> Array:
+        u, v = self._oriented(transposed)
+        return self.sparse.rows(indices, transposed) - jnp.outer(take(u, indices), v)
+
+    def product(self, X: Array, transposed: bool, shared: bool = False) -> Array:
+        u, v = self._oriented(transposed)
+        return self.sparse.product(X, transposed) - matmul(X, u[:, None]) * v
+
+    def sparse_product(self, S: SparseEmbedding, then: Array | None, transposed: bool) -> Array:
+        u, v = self._oriented(transposed)
+        SA = self.sparse.sparse_product(S, None, transposed) - sum_rows(S, u[:, None]) * v
         return SA if then is None else then.astype(SA.dtype) @ SA

@@ -12,65 +12,60 @@ from jaxcur.linalg.orthonormal import gram_root, orthonormalize
 from jaxcur.linalg.regression import forward_selection
 from jaxcur.operators.dense import as_operator, with_scale
 from jaxcur.operators.operator import Access, Operator
+from jaxcur.select.limits import Limits
 from jaxcur.select.selector import Selection, Selector, subkey
 from jaxcur.sketch.embeddings import SparseSign
 from jaxcur.sketch.subspace import row_basis
 
 
 class Guidance(NamedTuple):
-    """The options of `select_columns` of these names. The target's rows match A's."""
+    """The options of `select_columns`. The target's rows match A's."""
 
-    keep: Array | None = None
-    avoid: Array | None = None
+    limits: Limits
     costs: Array | None = None
     target: Array | None = None
+
+    @property
+    def steers(self) -> bool:
+        return self.limits.steers or self.costs is not None or self.target is not None
 
 
 def choose_guided(
     A: Operator, selector: Selector, guidance: Guidance, count: int, rank: int, key: Array | None
 ) -> Selection:
-    """The kept columns, then a choice among the allowed ones for what those leave unexplained."""
-    n, nothing = A.shape[1], jnp.zeros(0, jnp.int32)
-    keep, avoid = (nothing if x is None else x for x in guidance[:2])
-    named = jnp.concatenate([keep, avoid])
-    taken = jnp.zeros(n, bool).at[named].set(True, mode="drop")
-    allowed = jnp.argsort(taken)[: n - len(named)].astype(jnp.int32)
-    keep = jnp.clip(keep, 0, n - 1)
-
+    """The kept columns, then a choice among the free ones for what those leave unexplained."""
+    limits, costs, _ = guidance
     exact = selector.needs is Access.ARRAY or (
         guidance.target is not None and A.reader.access is Access.ARRAY
     )
-    X, target = _in_memory(A, keep, guidance.target, count, key, exact)
-    if len(keep):
-        Q = orthonormalize(take(X, keep, 1).T).vectors
+    X, target = _in_memory(A, limits, guidance.target, count, key, exact)
+    if len(limits.keep):
+        Q = orthonormalize(limits.kept_columns(X).T).vectors
         rest = X - Q.T @ (Q.conj() @ X)
         X = rest * (squared_norm(rest, 0) > (16 * epsilon(X)) ** 2 * squared_norm(X, 0))
 
-    more, costs = count - len(keep), guidance.costs
+    # Where a mask hides how many are free, the others stay among the candidates as zeros.
+    allowed = jnp.argsort(~limits.free)[: limits.most_free].astype(jnp.int32)
+    candidates, more = take(X * limits.free, allowed, 1), limits.most_picks(count)
     if more == 0:
-        chosen = Selection._unweighted(nothing, A)
+        chosen = Selection._unweighted(allowed[:0], A)
     elif costs is None and target is None:
-        candidates = as_operator(take(X, allowed, 1))
-        chosen = selector.choose_columns(
-            candidates, more, min(max(rank - len(keep), 1), *candidates.shape), key
-        )
+        aim = min(max(rank - limits.least_kept, 1), *candidates.shape)
+        chosen = selector.choose_columns(as_operator(candidates), more, aim, key)
     else:
         prices = None if costs is None else take(costs, allowed).astype(X.real.dtype)
-        chosen = Selection._unweighted(_supervised(X, allowed, target, prices, more, key), A)
+        picks = _supervised(X, allowed, take(limits.free, allowed), target, prices, more, key)
+        chosen = Selection._unweighted(picks, A)
 
-    valid = (taken.sum() == len(named)) & (named >= 0).all()
-    valid &= costs is None or ((costs >= 0) & (costs < jnp.inf)).all()
+    valid = jnp.bool(costs is None or ((costs >= 0) & (costs < jnp.inf)).all())
     valid &= guidance.target is None or jnp.isfinite(guidance.target).all()
-    return Selection(
-        jnp.concatenate([keep, take(allowed, chosen.indices)]),
-        jnp.pad(chosen.weights, (len(keep), 0), constant_values=1),
-        jnp.pad(chosen.mask, (len(keep), 0), constant_values=True),
-        first_failure(status_unless(valid, Status.BAD_GUIDANCE), A.status(), chosen.status),
-    )
+    status = first_failure(status_unless(valid, Status.BAD_GUIDANCE), A.status(), chosen.status)
+    picked = Selection(take(allowed, chosen.indices), chosen.weights, chosen.mask, status)
+    return limits.imposed_on(picked, count, key)
 
 
 def _in_memory(
-    A: Operator, keep: Array, target: Array | None, count: int, key: Array | None, exact: bool
+    A: Operator, limits: Limits, target: Array | None, count: int, key: Array | None, exact: bool
 ) -> tuple[Array, Array | None]:
     """A and the target or, if A is tall and need not be exact, a sketch of both.
 
@@ -81,7 +76,7 @@ def _in_memory(
         return A.to_dense(), target
     draw = subkey(key, 3)
     X = SparseSign().apply(A, height, draw)
-    known = [A.T.rows(keep)] if len(keep) else []
+    known = [A.T.rows(limits.keep) * limits.kept[:, None]] if len(limits.keep) else []
     known += [] if target is None else [target.T]
     if not known:
         return X, None
@@ -94,16 +89,17 @@ def _in_memory(
 def _supervised(
     X: Array,
     allowed: Array,
+    free: Array,
     target: Array | None,
     costs: Array | None,
     count: int,
     key: Array | None,
 ) -> Array:
     if target is not None:
-        X = take(X, allowed, 1).astype(jnp.result_type(X.dtype, target.dtype))
+        X = (take(X, allowed, 1) * free).astype(jnp.result_type(X.dtype, target.dtype))
         return forward_selection(X, target.astype(X.dtype), count, costs)
     # The target is all of X, the avoided columns too, which its leading subspace can stand for.
     A = with_scale(X)
     coordinates, distances = A.project(row_basis(A.T, min(4 * count + 10, *X.shape), key, 1))
-    candidates, distances = take(coordinates, allowed, 1), take(distances, allowed)
+    candidates, distances = take(coordinates, allowed, 1) * free, take(distances, allowed) * free
     return forward_selection(candidates, gram_root(coordinates), count, costs, distances)

@@ -23,18 +23,18 @@ def oversample(A: Operator, chosen: Array, count: int, guidance: Guidance) -> Ar
     A design spans what `chosen` does, and is filled up by the greedy A-optimal rule: each new
     column lowers the noise gain ||C^+||_F most for its cost. Kept columns stay even if dependent.
     """
-    fixed, Ct = 0 if guidance.keep is None else len(guidance.keep), A.T.rows(chosen)
+    limits, Ct = guidance.limits, A.T.rows(chosen)
+    fixed, allowed = limits.kept.sum(), limits.free
     independent, order, found = _independent_first(Ct, fixed)
     chosen = jnp.pad(take(chosen, order), (0, count - len(chosen)))
 
     def design(independent: Array) -> Array:
         n, held = A.shape[1], jnp.arange(count) < found
-        allowed = jnp.ones(n, bool).at[guidance.avoid].set(guidance.avoid is None, mode="drop")
         costs = jnp.ones(n) if guidance.costs is None else guidance.costs
         prices = (safe_divide(costs, costs.max()) + 1e-9).astype(Ct.real.dtype)
         basis = orthonormalize(Ct * independent[:, None]).vectors
         basis = take(basis, jnp.argsort(~independent)[: A.shape[0]])
-        options = fixed, guidance.target is None
+        options = fixed, (count - limits.least_kept) * (guidance.target is None), limits.steers
         if n <= 2 * (size := max(_CANDIDATES, 16 * count)):
             return _design(A.coordinates(basis), chosen, found, allowed, prices, *options)
         scores = jnp.where(allowed, (A.energies.columns + 1e-20) / prices, -1)
@@ -47,8 +47,8 @@ def oversample(A: Operator, chosen: Array, count: int, guidance: Guidance) -> Ar
     return run_if(found < count, design, independent, chosen, A.reader.on_host)
 
 
-@compiled("fixed")
-def _independent_first(Ct: Array, fixed: int) -> tuple[Array, Array, Array]:
+@compiled()
+def _independent_first(Ct: Array, fixed: Array) -> tuple[Array, Array, Array]:
     """Which columns add a direction, an order in which those to keep are first, and their count."""
     distances = safe_divide(1, diagonal(rough_basis(Ct).transform))
     independent = distances > 16 * epsilon(Ct) * jnp.sqrt(squared_norm(Ct, 1).max())
@@ -56,23 +56,33 @@ def _independent_first(Ct: Array, fixed: int) -> tuple[Array, Array, Array]:
     return independent, jnp.argsort(~kept), kept.sum(dtype=jnp.int32)
 
 
-@compiled("fixed", "reselect")
+@compiled("reselect", "steered")
 def _design(
-    X: Array, chosen: Array, found: Array, allowed: Array, prices: Array, fixed: int, reselect: bool
+    X: Array,
+    chosen: Array,
+    found: Array,
+    allowed: Array,
+    prices: Array,
+    fixed: Array,
+    reselect: int,
+    steered: bool,
 ) -> Array:
-    """With M = (C C^H)^-1, adding x lowers trace(M) by ||M x||^2 / (1 + x^H M x)."""
+    """With M = (C C^H)^-1, adding x lowers trace(M) by ||M x||^2 / (1 + x^H M x).
+
+    The first `fixed` columns stay, and up to `reselect` of those after them are chosen anew.
+    """
     n, held = X.shape[1], jnp.arange(len(chosen)) < found
-    free = allowed.at[chosen[:fixed]].set(False)
-    if reselect and (more := min(len(X), len(chosen) - fixed)):
+    free, kept = allowed, jnp.arange(len(chosen)) < fixed
+    if more := min(len(X), reselect):
         # Any spanning columns have no error, and those of pivoted QR have little noise gain.
-        Q = orthonormalize(take(X, chosen[:fixed], 1).T).vectors if fixed else X.T[:0]
+        Q = orthonormalize((take(X, chosen, 1) * kept).T).vectors if steered else X.T[:0]
         residual, rounding = (X - Q.T @ (Q.conj() @ X)) * free, (8 * epsilon(X)) ** 2
 
         def score(residual: Array, _: Array) -> Array:
             lengths = squared_norm(residual, 0)
             return jnp.where(lengths > rounding * squared_norm(X, 0), lengths / prices, 0) - ~free
 
-        chosen = chosen.at[fixed : fixed + more].set(pivot(residual, more, score))
+        chosen = chosen.at[fixed + jnp.arange(more)].set(pivot(residual, more, score), mode="drop")
     free = free.at[jnp.where(held, chosen, n)].set(False, mode="drop")
     W = orthonormalize(take(X, chosen, 1) * held).transform
 
