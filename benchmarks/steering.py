@@ -3,6 +3,7 @@
 Nothing is timed: `algebra.py` does that.
 """
 
+import itertools
 import sys
 
 import jax
@@ -45,7 +46,7 @@ def sequences(seed=0):
 
 
 def changes(rows, cols):
-    pairs = (pair for side in (rows, cols) for pair in zip(side[:-1], side[1:], strict=True))
+    pairs = (pair for side in (rows, cols) for pair in itertools.pairwise(side))
     return sum(len(set(after.tolist()) - set(before.tolist())) for before, after in pairs)
 
 
@@ -86,7 +87,9 @@ def missing_entries(seed):
         A, hidden = np.float32(A), rng.random(A.shape) < 0.3
         means = np.where(hidden, np.ma.MaskedArray(A, hidden).mean(0).filled(), A)
         fits = jaxcur.cur(A, rank, observed=~hidden), means, jaxcur.cur(means, rank)
-        errors = (np.linalg.norm((A - np.asarray(B))[hidden]) / np.linalg.norm(A[hidden]) for B in fits)
+        errors = (
+            np.linalg.norm((A - np.asarray(B))[hidden]) / np.linalg.norm(A[hidden]) for B in fits
+        )
         print(f"| {name} | {rank} | {' | '.join(f'{error:.3g}' for error in errors)} |")
 
 

@@ -1,7 +1,7 @@
 """A Gaussian process on 100,000 points, trained through a Nyström approximation of its kernel.
 
-The same training on 2,000 of the points is checked against the exact likelihood. Then the
-approximation preconditions conjugate gradients on the exact kernel. An argument sets the size.
+On 2,000 of the points, its loss, gradient and posterior mean are checked against exact ones. Then
+the approximation preconditions conjugate gradients on the exact kernel. An argument sets the size.
 """
 
 import sys
@@ -10,13 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import scipy.linalg
 from scipy.sparse.linalg import LinearOperator, cg
+from scipy.spatial.distance import cdist
+from tqdm import tqdm
 
 import jaxcur
 from jaxcur.operators import Entries
 
 SIZE = int(sys.argv[1]) if sys.argv[1:] else 100_000
-RANK, STEPS, GRID = 120, 80, np.linspace(0, 1, 512)
+RANK, STEPS, GRID = 100, 30, np.linspace(0, 1, 512)
 
 # The points are scattered over a fine grid, so that the last part can afford exact products.
 rng = np.random.default_rng(0)
@@ -43,57 +46,53 @@ def approximate_loss(logs, x, y, landmarks):
     return (y @ d.solve(y, noise) + d.logdet(noise)) / len(y) + unexplained
 
 
-def exact_kernel(logs, x):
-    length, amplitude, noise = jnp.exp(logs)
-    K = amplitude**2 * jnp.exp(-jnp.sum((x[:, None] - x) ** 2, axis=2) / (2 * length**2))
-    return K + noise**2 * jnp.eye(len(x))
+def exact_loss_and_mean(logs, x, y):
+    """In NumPy's float64, from the whole kernel."""
+    length, amplitude, noise = np.exp(np.float64(logs))
+    K = amplitude**2 * np.exp(-cdist(x, x, "sqeuclidean") / (2 * length**2))
+    L = scipy.linalg.cho_factor(K + noise**2 * np.eye(len(x)))
+    weights = scipy.linalg.cho_solve(L, y)
+    return np.mean(y * weights + 2 * np.log(L[0].diagonal())), K @ weights
 
 
-def exact_loss(logs, x, y):
-    L = jnp.linalg.cholesky(exact_kernel(logs, x))
-    whitened = jax.scipy.linalg.solve_triangular(L, y, lower=True)
-    return jnp.mean(whitened**2 + 2 * jnp.log(jnp.diagonal(L)))
+def posterior_mean(logs, x, y, landmarks):
+    noise = jnp.exp(2 * logs[2])
+    return y - noise * jaxcur.nystrom(kernel(logs, x), landmarks=landmarks).solve(y, noise)
 
 
-def train(loss, *data):
-    optimizer = optax.adam(optax.cosine_decay_schedule(0.15, STEPS), b1=0.7, b2=0.9)
-
-    @jax.jit
-    def step(logs, state, *data):
-        updates, state = optimizer.update(jax.grad(loss)(logs, *data), state)
-        return optax.apply_updates(logs, updates), state
-
-    logs, state = FIRST_GUESS, optimizer.init(FIRST_GUESS)
-    for _ in range(STEPS):
-        logs, state = step(logs, state, *data)
-    return logs
-
-
-def train_approximately(x, y):
+def train(x, y):
     landmarks = jaxcur.nystrom(kernel(FIRST_GUESS, x), RANK).cols  # fixed, for a smooth loss
-    logs = train(approximate_loss, x, y, landmarks)
+    optimizer = optax.adam(optax.cosine_decay_schedule(0.15, STEPS), b1=0.6, b2=0.9)
+    logs, state = FIRST_GUESS, optimizer.init(FIRST_GUESS)
+    for _ in tqdm(range(STEPS), leave=False, disable=None):
+        updates, state = optimizer.update(loss_and_gradient(logs, x, y, landmarks)[1], state)
+        logs = optax.apply_updates(logs, updates)
+    print(
+        "{:,} points: length {:.3f}, amplitude {:.2f}, noise {:.4f}".format(len(x), *np.exp(logs))
+    )
     return logs, landmarks
 
 
-def show(name, logs, loss):
-    length, amplitude, noise = np.exp(logs)
-    print(f"{name}: length {length:.4f}, amplitude {amplitude:.3f}, noise {noise:.4f}, loss {loss:.4f}")
-
-
+loss_and_gradient = jax.jit(jax.value_and_grad(approximate_loss))
 few = x[:2000], y[:2000]
-logs = train(exact_loss, *few)
-show("2,000 points, exact", logs, exact_loss(logs, *few))
-logs, landmarks = train_approximately(*few)
-show("2,000 points, Nyström", logs, approximate_loss(logs, *few, landmarks))
-print(f"The exact loss there is {exact_loss(logs, *few):.4f}.")
+logs, landmarks = train(*few)
+(loss, gradient), (exact, mean) = (
+    loss_and_gradient(logs, *few, landmarks),
+    exact_loss_and_mean(logs, *few),
+)
+slopes = [
+    (exact_loss_and_mean(np.float64(logs) + h, *few)[0] - exact) / 1e-6 for h in 1e-6 * np.eye(3)
+]
+print(f"  loss {loss:.5f}, exact {exact:.5f}")
+print(f"  gradient {np.round(np.float64(gradient), 4)}, exact {np.round(slopes, 4)}")
+print(f"  posterior means differ by {np.std(posterior_mean(logs, *few, landmarks) - mean):.1e}")
 
-logs, landmarks = train_approximately(x, y)
-show(f"{SIZE:,} points, Nyström", logs, approximate_loss(logs, x, y, landmarks))
+logs, landmarks = train(x, y)
+miss = np.std(posterior_mean(logs, x, y, landmarks) - truth)
+print(f"  the posterior mean misses the true function by {miss:.4f}")
+
 length, amplitude, noise = np.exp(np.float64(logs))
 d = jaxcur.nystrom(kernel(logs, x), landmarks=landmarks)
-mean = y - noise**2 * d.solve(y, noise**2)
-print(f"The posterior mean misses the true function by {np.std(mean - truth):.4f}.")
-
 along_a_side = np.exp(-((GRID[:, None] - GRID) ** 2) / (2 * length**2))
 
 
@@ -108,6 +107,12 @@ system = LinearOperator((SIZE, SIZE), exact_product, dtype=float)
 inverse = LinearOperator((SIZE, SIZE), lambda v: np.float64(d.solve(v, noise**2)), dtype=float)
 for name, preconditioner in ("alone", None), ("with d.solve", inverse):
     steps = []
-    _, failed = cg(system, np.float64(y), rtol=1e-6, M=preconditioner, callback=lambda _, steps=steps: steps.append(1))
+    _, failed = cg(
+        system,
+        np.float64(y),
+        rtol=1e-6,
+        M=preconditioner,
+        callback=lambda _, steps=steps: steps.append(1),
+    )
     assert not failed
-    print(f"Conjugate gradients {name}: {len(steps)} iterations.")
+    print(f"  conjugate gradients {name}: {len(steps)} iterations.")

@@ -22,7 +22,9 @@ def initial(dtype, i, j):
 def advanced(u, nu, i, j):
     """One explicit Euler step at (i, j), where `u(i, j)` gives the present state."""
     here, (up, down), (left, right) = u(i, j), *(((k - 1) % SIDE, (k + 1) % SIDE) for k in (i, j))
-    differences = (u(up, j) - here) + (u(down, j) - here) + (u(i, left) - here) + (u(i, right) - here)
+    differences = (
+        (u(up, j) - here) + (u(down, j) - here) + (u(i, left) - here) + (u(i, right) - here)
+    )
     return here + DT * (nu * (SIDE / (2 * jnp.pi)) ** 2 * differences + here - here**3)
 
 

@@ -226,7 +226,7 @@ def containers(p, A, key):
             yield "R is not A[rows]"
     for given in hidden, Blocks(hidden, 150):
         with contextlib.suppress(ValueError):
-            jaxcur.cur(given, p.rank, key, method="fast")
+            jaxcur.interpolative(given, p.rank, key, method="fast")
             yield "a masked entry was read"
 
 

@@ -29,7 +29,7 @@ def test_bad_rank(rank):
         (lambda: cur(A[:0], 1), "A must have shape"),
         (lambda: cur([["a"]], 1), "A must be an array of numbers"),
         (lambda: cur(np.broadcast_to(np.int8(1), (2**31, 2)), 1), r"m, n < 2\^31"),
-        (lambda: cur(np.ma.masked_less(A, 0), 1), "A has masked entries"),
+        (lambda: jaxcur.select_columns(np.ma.masked_less(A, 0), 1), "A has masked entries"),
         (lambda: cur(np.eye(3) * 1e100, 1), "outside the range of float32"),
         (lambda: cur(np.eye(3) * 1e-100, 1), "outside the range of float32"),
         (lambda: cur(A, 2, 7), "key must be one JAX PRNG key"),

@@ -28,6 +28,7 @@ HOST_ONLY = {
     "train_only",
     "CUR.trim",
     "Interpolative.to_scipy",
+    *(f"{name}.to_linear_operator" for name in ("CUR", "Factors", "Interpolative", "Nystrom")),
     "SoftSelector.schedule",
     "svm_projection",
 }
@@ -60,13 +61,13 @@ ARGUMENTS = {
     **dict.fromkeys(["batch", "samples"], lambda A: A),
     **dict.fromkeys(["keys", "values", "query"], heads),
     **dict.fromkeys(["rank", "count", "size", "max_rank"], RANK),
-    **dict.fromkeys(["rows", "cols", "ids"], np.arange(RANK)),
+    **dict.fromkeys(["rows", "cols", "ids", "i", "j"], np.arange(RANK)),
     **dict.fromkeys(["in_features", "out_features", "num_embeddings", "features", "width"], 16),
     "approx": lambda A: jaxcur.Factors(*factors(A)),
     "key": KEY,
     "shape": (16, 16),
     "dtype": jnp.float32,
-    "temperature": 0.5,
+    **dict.fromkeys(["temperature", "shift"], 0.5),
     "rtol": 0.5,
     "centred": False,
     **dict.fromkeys(["b", "B", "y"], lambda A: A[:, :2]),
@@ -81,6 +82,7 @@ ARGUMENTS = {
 INSTANCES = {
     jaxcur.CUR: lambda A: jaxcur.from_indices(A, np.arange(RANK), np.arange(RANK)),
     jaxcur.Interpolative: lambda A: jaxcur.interpolative(A, RANK, axis=None, method="fast"),
+    jaxcur.Nystrom: lambda A: jaxcur.nystrom(A, landmarks=np.arange(RANK)),
     jaxcur.Stream: lambda A: jaxcur.Stream.init(A.shape, RANK, cols=[0, 1]).update(A[8:16]),
     jaxcur.Factors: ARGUMENTS["approx"],
     nn.CURMatrix: lambda A: nn.CURMatrix(*factors(A)),
@@ -103,6 +105,7 @@ def call(function, A, *bound):
     names = [
         p.name for p in parameters if p.default is p.empty or p.name in ("temperature", "max_rank")
     ]
+    names += {jaxcur.nystrom: ["rank"], jaxcur.cur_to_tolerance: ["rtol"]}.get(function, [])
     given = {name: ARGUMENTS[name] for name in names}
     return function(*bound, **{k: x(A) if inspect.isfunction(x) else x for k, x in given.items()})
 
@@ -135,6 +138,12 @@ FUNCTIONS = {
     if name not in HOST_ONLY and not name.endswith(".check")
 }
 FUNCTIONS["guided"] = lambda A: jaxcur.select_rows(A, RANK, keep=[0], costs=A[0], target=A[:2])
+FUNCTIONS["arithmetic"] = lambda A: jaxcur.cur(2 * (d := ARGUMENTS["approx"](A)) - d @ d.H, RANK)
+FUNCTIONS["steered"] = lambda A: jaxcur.cur(
+    A, RANK, method="best", keep_rows=A[0] > 2, avoid_cols=[1], valid_cols=A[1] > 0, center=True
+)
+FUNCTIONS["observed"] = lambda A: jaxcur.cur(A, RANK, observed=A > 0)
+FUNCTIONS["warm"] = lambda A: jaxcur.cur(A, RANK, start=INSTANCES[jaxcur.CUR](A))
 FUNCTIONS["exact scores"] = lambda A: jaxcur.leverage_scores(A, RANK, exact=True)
 FUNCTIONS["ridge scores"] = lambda A: jaxcur.leverage_scores(A, RANK, ridge=0.1)
 # These take arguments that their names alone do not give.

@@ -97,7 +97,8 @@ def test_impossible_requests_are_named(options, message):
 
 
 @pytest.mark.parametrize(
-    ("method", "core"), [(name, None) for name in SELECTORS] + [("auto", "skeleton"), ("fast", "skeleton")]
+    ("method", "core"),
+    [(name, None) for name in SELECTORS] + [("auto", "skeleton"), ("fast", "skeleton")],
 )
 @pytest.mark.exhaustive
 def test_every_method_obeys(method, core):
@@ -134,7 +135,9 @@ def test_every_kind_of_input_is_steered_and_padded(kind):
 
 def ragged(shapes, filler):
     members = [decaying(*shape) for shape in shapes]
-    padded = [np.pad(B, ((0, M - len(B)), (0, N - B.shape[1])), constant_values=filler) for B in members]
+    padded = [
+        np.pad(B, ((0, M - len(B)), (0, N - B.shape[1])), constant_values=filler) for B in members
+    ]
     heights, widths = np.array(shapes).T[..., None]
     return members, np.stack(padded), np.arange(M) < heights, np.arange(N) < widths
 

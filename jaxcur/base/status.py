@@ -64,8 +64,8 @@ _MESSAGES = {
     Status.BAD_INDEX: "rows or cols holds an index out of range: use 0 <= index < size",
     Status.BAD_SETTING: "a ridge, tolerance or epsilon is negative or not finite",
     Status.BAD_GUIDANCE: (
-        "keep and avoid must hold distinct indices in range, none of them in both, and nothing kept "
-        "may be invalid; costs must be finite and at least 0, and target must be finite"
+        "keep and avoid must hold distinct indices in range, none of them in both, and nothing "
+        "kept may be padding; costs must be finite and at least 0, and target must be finite"
     ),
     Status.BAD_LANDMARK: "landmarks holds an index out of range: use 0 <= index < size",
     Status.TOO_MANY_KEPT: (

@@ -17,7 +17,7 @@ Subset = Any
 have A's batch axes."""
 
 
-def without_containers(A: Any, arguments: dict[str, Any], **subsets: int) -> Any:
+def without_containers(A: Any, arguments: dict[str, Any], subsets: dict[str, int]) -> Any:
     """Turn labels into positions and a masked array's mask into `observed`. Returns A's numbers.
 
     Args:

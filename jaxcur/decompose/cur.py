@@ -34,7 +34,7 @@ _FOR_EACH_MATRIX: dict[str, Any] = {
 
 @entry(
     batched=tuple(_FOR_EACH_MATRIX),
-    prepare=functools.partial(without_containers, **_SUBSETS),
+    prepare=functools.partial(without_containers, subsets=_SUBSETS),
     finish=in_input_format,
     **_FOR_EACH_MATRIX,
 )
@@ -63,8 +63,8 @@ def cur(
     Derivatives flow through C, U and R at the chosen indices.
 
     Args:
-        A: a matrix of shape (..., m, n): an array, sparse or on disk, a table, an earlier result, or
-            one of `operators`. Leading axes are a batch that shares the key.
+        A: a matrix of shape (..., m, n): an array, sparse or on disk, a table, an earlier result,
+            or one of `operators`. Leading axes are a batch that shares the key.
         rank: the dimension of the subspace to aim at, from 1 to min(m, n). Static under jit.
         key: required by methods that draw at random. Others use it for an inner sketch, and
             without one repeat exactly.

@@ -120,8 +120,8 @@ class Nystrom(CUR):
     @property
     def T(self) -> Nystrom:
         """The approximation of K's transpose."""
-        spectrum = {"eigenvectors": self.eigenvectors.conj(), "eigenvalues": self.eigenvalues}
-        return Nystrom(**vars(super().T), **spectrum)
+        U = self.eigenvectors.conj()
+        return Nystrom(**vars(super().T), eigenvectors=U, eigenvalues=self.eigenvalues)
 
     def trim(self) -> Nystrom:
         """Itself, since it has no padding."""

@@ -143,7 +143,7 @@ class CUR(Decomposition):
         core it is an estimate of that. For the errors of `truncate`, see `factors.error_curve()`.
 
         Returns:
-            Decreasing errors, of shape (..., max(n_rows, n_cols) + 1). The last is `info.rel_error`.
+            Decreasing errors, of shape (..., max(n_rows, n_cols) + 1), that end in `rel_error`.
 
         Examples:
             >>> from jaxcur import cur

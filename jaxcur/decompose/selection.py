@@ -51,7 +51,7 @@ def _guided_entry(axis: int) -> Callable[[Callable[P, Selection]], Callable[P, S
 
     return entry(
         batched=("keep", "avoid", "costs", "target", "valid_rows", "valid_cols"),
-        prepare=functools.partial(without_containers, keep=axis, avoid=axis),
+        prepare=functools.partial(without_containers, subsets={"keep": axis, "avoid": axis}),
         finish=with_labels,
         keep=subset_of(axis),
         avoid=subset_of(axis),
@@ -134,7 +134,8 @@ def select_rows(
 
     Args:
         A: a matrix of shape (..., m, n).
-        count, key, rank, method, keep, avoid, costs, valid_rows, valid_cols: as in `select_columns`.
+        count, key, rank, method, keep, avoid, costs: as in `select_columns`.
+        valid_rows, valid_cols: as in `cur`.
         target: of shape (..., n) or (..., t, n).
 
     Returns:

@@ -18,7 +18,7 @@ from jax import Array, lax
 from jaxcur.base.checks import as_indices
 from jaxcur.base.numerics import epsilon, safe_sqrt, scale_of, squared_norm
 from jaxcur.base.status import Status, first_failure, status_unless
-from jaxcur.base.xla import full_precision, run_if, take
+from jaxcur.base.xla import full_precision, row_products, run_if, take
 from jaxcur.cores import Core, Optimal
 from jaxcur.decompose.result import CUR
 from jaxcur.decompose.steps import Plan, fit_core
@@ -33,9 +33,10 @@ from jaxcur.select.selector import Choice
 
 T = TypeVar("T")
 
-_STEP = 0.03  # of the error's logarithm, between reviews
-_SLACK = 1.02  # times a fresh choice's error, up to which indices still serve
+_STEP = 0.04  # of the error's logarithm between reviews; twice this while the error falls
+_SLACK = 1.005  # times a fresh choice's error, up to which indices still serve
 _JUMP = 0.25  # the relative change in R that counts as abrupt, whatever the error does
+_COEFFICIENTS = 4  # the mean squared norm of interpolation coefficients that is suspect
 _EXACT = 8  # epsilons, below which an error is only rounding
 
 
@@ -62,14 +63,14 @@ def as_start(given: Any, name: str, shape: tuple[int, ...]) -> Start:
 
 
 def warm_start(
-    A: Operator, plan: Plan, start: Start, key: Array | None, comparable: bool
+    A: Operator, plan: Plan, start: Any, key: Array | None, comparable: bool
 ) -> tuple[CUR, Array]:
-    """The result and its status. The start's error is used only if it is `comparable` to A's."""
+    """The result from a `Start`, and its status. Its error counts only if it is `comparable`."""
     (m, n), counts = A.shape, (plan.n_rows, plan.n_cols)
     if (len(start.rows), len(start.cols)) != counts:
         raise ValueError(
-            f"start has {len(start.rows)} rows and {len(start.cols)} columns, but this call chooses "
-            f"{plan.n_rows} and {plan.n_cols}. Give it the same rank, n_rows, n_cols and core."
+            f"start has {len(start.rows)} rows and {len(start.cols)} columns, but this call "
+            f"chooses {plan.n_rows} and {plan.n_cols}. Use the same rank, counts and core."
         )
     fixed, start, core = lax.stop_gradient((A, start, plan.core))
     limits = plan.limits or (Limits.of(m, plan.n_rows, 1), Limits.of(n, plan.n_cols, 1))
@@ -126,7 +127,8 @@ def _is_steady(d: CUR, start: Start, core: Core) -> Array:
     if start.rel_error is None or start.R is None:
         return jnp.bool(False)
     now, before = d.info.rel_error, start.rel_error
-    same_step = jnp.floor(jnp.log(now) / _STEP) == jnp.floor(jnp.log(before) / _STEP)
+    step = jnp.where(now < before, 2 * _STEP, _STEP)
+    same_step = jnp.floor(jnp.log(now) / step) == jnp.floor(jnp.log(before) / step)
     R = d.R.astype(d.dtype)
     scale = scale_of(R)
     near = squared_norm((R - start.R) / scale) <= _JUMP**2 * squared_norm(R / scale)
@@ -134,14 +136,16 @@ def _is_steady(d: CUR, start: Start, core: Core) -> Array:
     if not isinstance(core, Optimal):
         return steady
     # Indices that were never good, such as neighbours, show in large interpolation coefficients.
-    sound = _interpolates(d.factors.right, d.cols) & _interpolates(d.factors.left.T, d.rows)
+    left, M, right = d.factors.left, d.factors.core / scale, d.factors.right
+    sound = _interpolates(d.C.T.astype(R.dtype) / scale, left.T, M, right.shape[1])
+    sound &= _interpolates(R / scale, right, M.T, len(left))
     return steady & sound | (now < _EXACT * epsilon(now))
 
 
-def _interpolates(basis: Array, indices: Array) -> Array:
-    """Whether the mean squared norm of the coefficients is well below a random choice's."""
-    W = rough_basis(take(basis, indices, 1)[: len(indices)]).transform
-    return squared_norm(W) <= max(len(W), 8) * basis.shape[1]
+def _interpolates(chosen: Array, basis: Array, core: Array, count: int) -> Array:
+    """Whether `count` vectors, with these coordinates, are modest combinations of those chosen."""
+    Q, W, _ = rough_basis(row_products(chosen, basis))
+    return squared_norm(W.T @ (Q.conj() @ core)) <= _COEFFICIENTS * count
 
 
 def _error(A: Operator, core: Core, d: CUR) -> Array:

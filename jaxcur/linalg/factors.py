@@ -168,7 +168,8 @@ class Factored:
             TypeError: under a trace.
 
         Examples:
-            >>> Factors(jnp.ones((3, 1)), jnp.eye(1), jnp.ones((1, 2))).to_linear_operator() @ [1, 2]
+            >>> d = Factors(jnp.ones((3, 1)), jnp.eye(1), jnp.ones((1, 2)))
+            >>> d.to_linear_operator() @ [1, 2]
             array([3., 3., 3.])
         """
         return adapters.scipy_operator(*self._one_matrix("to_linear_operator"))

@@ -49,7 +49,7 @@ def shifted_logdet(F: Array, U: Array, values: Array, shift: Array) -> Array:
 @shifted_logdet.defjvp
 @full_precision()
 def _shifted_logdet_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    (F, _, _, shift), (dF, _, _, d_shift) = primals, tangents
-    X = shifted_solve(*primals, F).conj()
+    (F, U, values, shift), (dF, _, _, d_shift) = primals, tangents
+    X = shifted_solve(F, U, values, shift, F).conj()
     trace = (len(F) - (X * F).real.sum()) / shift  # of the inverse
     return shifted_logdet(*primals), 2 * (X * dF).real.sum() + trace * d_shift

@@ -25,7 +25,7 @@ def both_masks(A: Operator, rows: Array | None, cols: Array | None) -> tuple[Arr
     return jnp.ones(m, bool) if rows is None else rows, jnp.ones(n, bool) if cols is None else cols
 
 
-def without_padding(A: Operator, rows: Array | None, cols: Array | None) -> Operator:
+def without_padding(A: Operator, rows: Any, cols: Any) -> Operator:
     """A with zeros in the rows and columns that are not valid."""
     if rows is None and cols is None:
         return A
@@ -35,9 +35,7 @@ def without_padding(A: Operator, rows: Array | None, cols: Array | None) -> Oper
     return Operator(dataclasses.replace(patch, valid=valid).open(A.reader.dtype))
 
 
-def centred(
-    A: Operator, center: Any, rows: Array | None, cols: Array | None
-) -> tuple[Operator, Array]:
+def centred(A: Operator, center: Any, rows: Any, cols: Any) -> tuple[Operator, Array]:
     """A less the means of its valid entries, and those means, shaped to broadcast against it."""
     if center is not True and center not in ("columns", "rows"):
         raise ValueError(f"center must be False, True, 'columns' or 'rows', got {center!r}.")

@@ -114,13 +114,13 @@ def _integer_positions(labels: Any, items: Any, name: str) -> Any:
         return items
     if array.min() < 0 or array.max() >= len(labels):
         return _located(labels, items, name)
-    if not isinstance(items, np.ndarray) and np.isin(array, labels).all():
-        if (labels[array] != array).any():
-            warnings.warn(
-                f"{name} is read as positions, though it could be labels. Pass a pandas.Index for "
-                "labels, or a NumPy array for positions.",
-                stacklevel=5,
-            )
+    ambiguous = np.isin(array, labels).all() and (labels[array] != array).any()
+    if ambiguous and not isinstance(items, np.ndarray):
+        warnings.warn(
+            f"{name} is read as positions, though it could be labels. Pass a pandas.Index for "
+            "labels, or a NumPy array for positions.",
+            stacklevel=5,
+        )
     return items
 
 

@@ -22,7 +22,8 @@ _ROUNDS = 4  # each exchanges up to a sixteenth of the indices on each side
 
 def exchanged(A: Operator, old: Choice, new: Choice, of_rows: Limits, of_cols: Limits) -> Choice:
     """`old`, with indices from `new` in place of its worst, until its error is no larger."""
-    pool = Choice(*map(jnp.concatenate, zip(old[:2], new[:2], strict=True)), new.status).cross(A)
+    rows, cols = jnp.append(old.rows, new.rows), jnp.append(old.cols, new.cols)
+    pool = Choice(rows, cols, new.status).cross(A)
     both = TwoSidedFit.of(A, pool)
     M = both.core
     R, C = row_products(pool.R, both.rows.vectors), row_products(pool.Ct, both.columns.vectors)

@@ -48,7 +48,7 @@ class Limits:
         avoid: Array | None = None,
         valid: Array | None = None,
     ) -> Limits:
-        """For a choice of `count` out of `size`. To avoid all but fewer than `least` is an error."""
+        """For a choice of `count` out of `size`. `avoid` must leave at least `least`."""
         (wanted, sound), (avoided, also_sound) = _as_mask(keep, size), _as_mask(avoid, size)
         valid = jnp.ones(size, bool) if valid is None else valid
         allowed = valid & ~avoided

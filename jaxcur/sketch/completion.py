@@ -1,8 +1,9 @@
 """Missing entries, estimated from a low-rank fit to the observed ones.
 
 This is regularised iterative PCA (Josse and Husson, 2012), with half a step of subspace iteration
-in place of each SVD. Singular values are shrunk by the noise that the residual shows. So a rank that
-is too high does not overfit, and the shrinkage vanishes on a matrix of low rank.
+in place of each SVD. Singular values are shrunk by the noise that the residual shows, so the
+shrinkage vanishes on a matrix of low rank. It starts out too strong, which keeps spare directions
+from locking onto the first guesses, and is halved each time that the fit settles.
 """
 
 import dataclasses
@@ -24,16 +25,11 @@ from jaxcur.operators.patched import Patch, combine_columns, combine_rows, squar
 
 _MOST_SWEEPS = 200
 _SETTLED = 1e-3  # the relative change in the squared residual at which the sweeps stop
-_SHRINKAGE = 1.0  # times the noise's variance and the sum of the sides
+_FIRST_SHRINKAGE = 8  # times the final one, which is the noise's variance times m + n
 
 
 def completion(
-    A: Operator,
-    observed: Array,
-    rows: Array | None,
-    cols: Array | None,
-    rank: int,
-    key: Array | None,
+    A: Operator, observed: Any, rows: Any, cols: Any, rank: int, key: Array | None
 ) -> tuple[Operator, Array]:
     """A with its gaps filled, and which of its valid entries were observed."""
     if (patch := as_patch(A.reader)) is None:
@@ -59,6 +55,7 @@ class _State(NamedTuple):
     right: Array
     basis: Array  # orthonormal rows, for the next product with the filled matrix
     residual: Array  # squared, on the observed entries
+    shrinkage: Array
     sweeps_left: Array
 
 
@@ -68,7 +65,8 @@ def _start(A: Patch, basis: Array, scale: Array) -> _State:
     counts = jnp.maximum(A.observed.sum(0), 1).astype(scale.dtype)  # type: ignore[union-attr]
     means = A.fold(combine_rows, jnp.full((1, m), 1 / m, basis.dtype))[0] / scale * (m / counts)
     left, right = jnp.ones((m, rank), basis.dtype), jnp.pad(means, ((0, rank - 1), (0, 0)))
-    return _State(left, right, orthonormalize(basis).vectors, 0 * scale, jnp.int32(_MOST_SWEEPS))
+    basis, shrinkage = orthonormalize(basis).vectors, jnp.full_like(scale, _FIRST_SHRINKAGE)
+    return _State(left, right, basis, 0 * scale, shrinkage, jnp.int32(_MOST_SWEEPS))
 
 
 def _sweep(A: Patch, scale: Array, counts: tuple[Array, Array], state: _State) -> _State:
@@ -80,7 +78,7 @@ def _sweep(A: Patch, scale: Array, counts: tuple[Array, Array], state: _State) -
     sides, freedom = counts
     residual = squared_misfit(A, scale, state.left, state.right, A.observed)
     rounding = epsilon(residual) ** 2 * squared_norm(state.left)
-    ridge = _SHRINKAGE * sides * (residual + rounding) / freedom + 1e-20
+    ridge = state.shrinkage * sides * (residual + rounding) / freedom + 1e-20
 
     def shrunk(X: Array) -> tuple[Array, Array]:
         """X with each singular value s times s^2 / (s^2 + ridge), and a basis of its rows."""
@@ -93,8 +91,16 @@ def _sweep(A: Patch, scale: Array, counts: tuple[Array, Array], state: _State) -
     product = filled(left.T, state.basis).fold(combine_rows, Q.conj())[0]
     right, basis = shrunk(product / scale)
     floor = (4 * epsilon(residual)) ** 2 * squared_norm(right)
-    moving = abs(residual - state.residual) > _SETTLED * residual + floor
-    return _State(Q.T, right, basis, residual, jnp.where(moving, state.sweeps_left - 1, 0))
+    last = (state.shrinkage == 1) | (residual < floor)
+    settled = abs(residual - state.residual) < jnp.where(last, 1, 30) * _SETTLED * residual + floor
+    return _State(
+        Q.T,
+        right,
+        basis,
+        jnp.where(settled, 0, residual),  # the next residual is still that of the old shrinkage
+        jnp.where(settled & ~last, state.shrinkage / 2, state.shrinkage),
+        jnp.where(settled & last | ~(residual > 0), 0, state.sweeps_left - 1),
+    )
 
 
 def _run(A: Patch, basis: Array, loop: Any) -> tuple[Array, Array]:
