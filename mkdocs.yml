@@ -7,6 +7,8 @@ validation:
 nav:
   - Quick start: index.md
   - Guide: guide.md
+  - Computing with a result: algebra.md
+  - Steering the choice: steering.md
   - Choosing a method: methods.md
   - Transformations and gradients: transformations.md
   - Inputs: inputs.md

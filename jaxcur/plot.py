@@ -61,6 +61,7 @@ def decomposition(
     dense = np.asarray(
         as_matrix(densified(table_values(A, "A") if is_table(A) else A)), approximation.dtype
     )
+    dense = dense if d.mean is None else dense - np.asarray(d.mean)
     images = [
         abs(x) if np.iscomplexobj(x) else x for x in (dense, approximation, dense - approximation)
     ]

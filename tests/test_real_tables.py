@@ -145,7 +145,7 @@ def test_derivatives_include_the_estimates_of_missing_entries(x64):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: cur(A, 2, center=1), "center must be"),
+        (lambda: cur(A, 2, center=1), "center, unless a bool, must be"),
         (lambda: cur(as_entries(A), 2, center=True), "center needs a pass over all of A"),
         (lambda: cur(A, 2, observed=A), "observed must be a boolean mask"),
         (lambda: cur(A, 2, observed=A.T > 0), r"observed must be a mask of shape \(12, 8\)"),

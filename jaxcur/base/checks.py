@@ -219,7 +219,7 @@ def as_strategy(value: Any, name: str, kind: type[T], table: Mapping[str, T]) ->
 
 def as_choice(value: Any, name: str, choices: tuple[str, ...]) -> str:
     """One of some names."""
-    if value not in choices:
+    if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}.")
     return value
 

@@ -5,10 +5,11 @@ import functools
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcur.base.checks import as_count, as_indices, check_nse
+from jaxcur.base.checks import as_choice, as_count, as_indices, check_nse
 from jaxcur.base.status import ErrorKind, Status, status_unless
 from jaxcur.cores.core import Core
 from jaxcur.cores.optimal import Optimal
@@ -103,12 +104,10 @@ def cur(
         ((6, 2), (2, 2), (2, 4))
         >>> bool(d.info.rel_error < 0.05)
         True
-        >>> cur(A, 2, keep_cols=[0], avoid_cols=[1, 3]).cols.tolist()
-        [0, 2]
-        >>> cur(1.01 * A, 2, start=d).cols.tolist() == d.cols.tolist()
-        True
     """
     check_nse(nse)
+    if not isinstance(center, bool | np.bool_):  # 0 and 1 could be taken for axes
+        as_choice(center, "center, unless a bool,", ("columns", "rows"))
     plan = Plan.of(A, rank, key, method, core, n_cols, n_rows)
     plan = plan.limited(A, (keep_rows, avoid_rows, valid_rows), (keep_cols, avoid_cols, valid_cols))
     A, mean, statuses = without_padding(A, valid_rows, valid_cols), None, []
@@ -116,7 +115,7 @@ def cur(
         # The means take up one more dimension.
         A, observed = completion(A, observed, valid_rows, valid_cols, plan.rank + bool(center), key)
         statuses.append(status_unless(observed.any(), Status.NOTHING_OBSERVED))
-    if center is not False:
+    if center:
         A, mean = centred(A, center, valid_rows, valid_cols)
 
     if start is None:

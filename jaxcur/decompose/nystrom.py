@@ -127,6 +127,8 @@ class Nystrom(CUR):
         """Itself, since it has no padding."""
         return self
 
+    __repr__ = CUR.__repr__
+
 
 def _with_landmark_positions(K: Any, arguments: dict[str, Any]) -> Any:
     arguments["landmarks"] = positions_of(K, 1, arguments["landmarks"], "landmarks")

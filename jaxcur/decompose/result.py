@@ -49,14 +49,9 @@ class Decomposition(Result, Factored):
     _fitted: ClassVar[tuple[str, ...]] = ("factors",)  # the fields that a failure fills with NaN
 
     @property
-    def T(self) -> Self:
-        """The decomposition of A's transpose."""
-        raise NotImplementedError
-
-    @property
     def H(self) -> Self:
         """The decomposition of A's conjugate transpose."""
-        transposed: Any = self.T
+        transposed = self.T  # type: ignore[attr-defined]
         parts = {name: conjugated(x) for name, x in vars(transposed).items() if name in _OF_A}
         return dataclasses.replace(transposed, **parts)
 

@@ -33,8 +33,8 @@ from jaxcur.select.selector import Choice
 
 T = TypeVar("T")
 
-_STEP = 0.04  # of the error's logarithm between reviews; twice this while the error falls
-_SLACK = 1.005  # times a fresh choice's error, up to which indices still serve
+_STEP = 0.033  # of the error's logarithm between reviews; twice this while the error falls
+_SLACK = 1.015  # times a fresh choice's error, up to which indices still serve
 _JUMP = 0.25  # the relative change in R that counts as abrupt, whatever the error does
 _COEFFICIENTS = 4  # the mean squared norm of interpolation coefficients that is suspect
 _EXACT = 8  # epsilons, below which an error is only rounding

@@ -37,8 +37,6 @@ def without_padding(A: Operator, rows: Any, cols: Any) -> Operator:
 
 def centred(A: Operator, center: Any, rows: Any, cols: Any) -> tuple[Operator, Array]:
     """A less the means of its valid entries, and those means, shaped to broadcast against it."""
-    if center is not True and center not in ("columns", "rows"):
-        raise ValueError(f"center must be False, True, 'columns' or 'rows', got {center!r}.")
     require(A, Access.FEW_PASSES, "center", "an `entry` function that subtracts the means")
     by_rows, patch = center == "rows", as_patch(A.reader)
     valid = both_masks(A, rows, cols)[by_rows]

@@ -4,6 +4,7 @@ Both choices span a subspace of twice their size on each side. A's coordinates t
 error of any mixture of the two, so one product with A serves the whole search.
 """
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -43,9 +44,13 @@ def exchanged(A: Operator, old: Choice, new: Choice, of_rows: Limits, of_cols: L
 
     def another_round(state: tuple[Array, ...]) -> tuple[Array, ...]:
         rows, cols, rounds_left = state
-        cols = improved(C, cols, row_products(M, basis(R, rows)), of_cols)
-        rows = improved(R, rows, row_products(M.T, basis(C, cols)), of_rows)
-        return rows, cols, jnp.where(loss(rows, cols) > goal, rounds_left - 1, 0)
+        more_cols = improved(C, cols, row_products(M, basis(R, rows)), of_cols)
+        more_rows = improved(R, rows, row_products(M.T, basis(C, more_cols)), of_rows)
+        # Often one side alone is enough.
+        trials = jnp.stack([rows, more_rows, more_rows]), jnp.stack([more_cols, cols, more_cols])
+        enough = jax.vmap(loss)(*trials) <= goal
+        rows, cols = (take(x, jnp.argmax(enough.at[-1].set(True))) for x in trials)
+        return rows, cols, jnp.where(enough.any(), 0, rounds_left - 1)
 
     rows, cols = (jnp.arange(len(indices), dtype=jnp.int32) for indices in old[:2])
     goal = loss(rows + len(rows), cols + len(cols))
