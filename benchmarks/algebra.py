@@ -4,6 +4,7 @@ The NumPy code starts from the same factors or the same matrix. Where it must ch
 pivots on a Gaussian sketch. Arguments, such as `algebra warm`, name the parts to run.
 """
 
+import functools
 import sys
 import time
 
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 import scipy.sparse
+from scipy.spatial.distance import cdist
 
 import jaxcur
 
@@ -170,37 +172,39 @@ def options(n, k):
 
 
 def warm(n, k):
-    """Forty steps, in each of which the factors move by 1%. Here the baseline is a fresh `cur`."""
+    """Forty steps, in each of which A moves by about 1%. Here the baseline is a fresh `cur`."""
     walk = normal(2, n, 200) + np.cumsum(normal(41, 2, n, 200), 0) / 100
-    first, *matrices = (jnp.asarray(decaying(left, right.T)) for left, right in walk)
-    start = jaxcur.cur(first, k)
+    walking = [jnp.asarray(decaying(left, right.T)) for left, right in walk]
+    x, y, velocity = normal(3, n, 3)
+    moving = [jnp.exp(-np.float32(cdist(x, y + t / 100 * velocity))) for t in range(41)]
 
-    def along():
-        d = start
-        for A in matrices:
-            d = jaxcur.cur(A, k, start=d)
-        return d
+    def along(matrices):
+        start = jaxcur.cur(matrices[0], k)
+        return (
+            lambda: functools.reduce(lambda d, A: jaxcur.cur(A, k, start=d), matrices[1:], start),
+            lambda: [jaxcur.cur(A, k) for A in matrices[1:]],
+        )
 
-    def fresh():
-        return jaxcur.cur(first, k)
-
-    doubled, unrelated = jaxcur.cur(2 * first, k), jaxcur.cur(first[::-1, ::-1], k)
+    def from_that_of(other):
+        A, start = walking[0], jaxcur.cur(other, k)
+        return lambda: jaxcur.cur(A, k, start=start), lambda: jaxcur.cur(A, k)
 
     report(
         f"{n}², k = {k}",
         {
-            "`start`, 40 steps": (along, lambda: [jaxcur.cur(A, k) for A in matrices]),
-            "`start`, reviewed": (lambda: jaxcur.cur(first, k, start=doubled), fresh),
-            "`start`, abrupt": (lambda: jaxcur.cur(first, k, start=unrelated), fresh),
+            "`start`, 40 steps of a random walk": along(walking),
+            "`start`, 40 steps of a moving kernel": along(moving),
+            "`start`, reviewed and kept": from_that_of(2 * walking[0]),
+            "`start`, after an abrupt change": from_that_of(moving[0]),
         },
     )
 
 
 PARTS = {
-    algebra: [(300, 10), (100_000, 64)],
-    kernels: [(500, 20), (100_000, 100)],
-    options: [(300, 10), (3000, 40)],
-    warm: [(300, 10), (3000, 40)],
+    algebra: [(300, 10), (40_000, 64)],
+    kernels: [(500, 20), (50_000, 100)],
+    options: [(300, 10), (2000, 40)],
+    warm: [(300, 10), (2000, 40)],
 }
 
 if __name__ == "__main__":

@@ -168,7 +168,7 @@ def test_batches_and_traces():
 
 @pytest.mark.parametrize("order", [1, 2])
 @pytest.mark.parametrize("dtype", [np.float64, np.complex128])
-@pytest.mark.exhaustive(but="float64-1")
+@pytest.mark.exhaustive
 def test_derivatives_match_finite_differences(x64, dtype, order):
     """At first order, singular values repeat within the kept ones."""
     left, right = (np.linalg.qr(gaussian(size, 4, dtype=dtype))[0] for size in (9, 7))

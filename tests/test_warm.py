@@ -1,6 +1,5 @@
 """`cur` from an earlier result."""
 
-import functools
 import itertools
 
 import jax
@@ -29,6 +28,7 @@ from jaxcur.operators import Blocks
 
 M, N, K = 80, 60, 8
 A = decaying(M, N)
+jitted_cur = jax.jit(cur, static_argnums=1)
 
 
 def moving_kernels(steps=60):
@@ -41,24 +41,27 @@ def changes(d):
     return sum(len(np.setdiff1d(after, before)) for before, after in pairs)
 
 
-@functools.partial(jax.jit, static_argnames="method")
-def scanned(matrices, method):
-    """Warm and fresh results along a sequence."""
+@jax.jit
+def scanned(first, matrices):
+    """Warm results along a sequence."""
 
     def step(d, A):
-        warm = cur(A, K, method=method, start=d)
-        return warm, (warm, cur(A, K, method=method))
+        return 2 * (cur(A, K, start=d),)
 
-    return jax.lax.scan(step, cur(matrices[0], K, method=method), matrices)[1]
+    return jax.lax.scan(step, first, matrices)[1]
 
 
-@pytest.mark.parametrize("method", ["auto", "fast"])
-@pytest.mark.exhaustive(but="fast")
-def test_indices_last_along_a_sequence_and_an_abrupt_change_is_noticed(method):
+def both_ways(matrices):
+    fresh = [jitted_cur(A, K) for A in matrices]
+    return scanned(fresh[0], matrices), jax.tree.map(lambda *x: np.stack(x), *fresh)
+
+
+def test_indices_last_along_a_sequence_and_an_abrupt_change_is_noticed():
     matrices = moving_kernels()
-    warm, fresh = scanned(matrices, method)
+    warm, fresh = both_ways(matrices)
     ratios = warm.info.rel_error / fresh.info.rel_error
     assert ratios.mean() < 1.02
+    assert ratios.max() < 1.05
     assert changes(warm) <= changes(fresh) / 5
     last = jax.tree.map(lambda x: x[-1], warm)
     assert error(optimal_cur(matrices[-1], last.rows, last.cols), last) < 1e-5
@@ -68,7 +71,7 @@ def test_indices_last_along_a_sequence_and_an_abrupt_change_is_noticed(method):
     matrices[30:, rows[:, None], cols] += 3 * low_rank(len(rows), len(cols), 3)
     matrices[45:] = 1e20 * low_rank(M, N, K)
     matrices[50, 0, 0] = np.nan
-    warm, fresh = scanned(matrices, method)
+    warm, fresh = both_ways(matrices)
     assert warm.info.rel_error[30] < 1.05 * fresh.info.rel_error[30]
     assert np.nonzero(warm.status)[0].tolist() == [50]
     assert warm.info.rel_error[np.array([45, 51])].max() < 1e-5

@@ -87,7 +87,7 @@ def cur(
         center: True or "columns" subtracts each column's mean, and "rows" each row's. The result
             describes `A - d.mean`. A sparse A stays sparse, but C and R are dense.
         start: an earlier result for a similar matrix, or its `(rows, cols)`. Its indices stay
-            unless a fresh choice has clearly less error.
+            for as long as their error is close to a fresh choice's.
 
     Returns:
         A `CUR`, with A's batch axes.

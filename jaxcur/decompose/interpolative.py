@@ -84,9 +84,9 @@ class Interpolative(Decomposition):
             Decreasing errors, of shape (..., rank + 1). The last is `info.rel_error`.
 
         Examples:
-            >>> errors = interpolative(np.diag(0.5 ** np.arange(8)), 6).error_curve()
-            >>> int(np.argmax(errors <= 0.1))
-            4
+            >>> d = interpolative(jnp.array([[1.0, 2.0], [2.0, 4.0]]), 1)
+            >>> d.error_curve().round(4).tolist()
+            [1.0, 0.0]
         """
         if self.right is None:
             return self.T.error_curve()

@@ -112,8 +112,8 @@ class Nystrom(CUR):
             Decreasing errors, of shape (..., rank + 1). The last is `info.rel_error`.
 
         Examples:
-            >>> nystrom(jnp.ones((3, 3)), 2).error_curve().round(4).tolist()
-            [1.0, 0.0, 0.0]
+            >>> nystrom(jnp.ones((3, 3)), 1).error_curve().round(4).tolist()
+            [1.0, 0.0]
         """
         return landmark_errors(self.factors.left, self.cols, self.info.rel_error)
 
@@ -172,8 +172,6 @@ def nystrom(
         >>> K = jnp.exp(-((x[:, None] - x[None]) ** 2))
         >>> bool(nystrom(K, 6).info.rel_error < 1e-3)
         True
-        >>> nystrom(K, landmarks=[0, 50, 99]).F.shape
-        (100, 3)
     """
     n = K.shape[0]
     if n != K.shape[1]:

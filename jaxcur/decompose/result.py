@@ -141,10 +141,9 @@ class CUR(Decomposition):
             Decreasing errors, of shape (..., max(n_rows, n_cols) + 1), that end in `rel_error`.
 
         Examples:
-            >>> from jaxcur import cur
-            >>> errors = cur(np.diag(0.5 ** np.arange(8)), 6).error_curve()
-            >>> int(np.argmax(errors <= 0.1))
-            4
+            >>> from jaxcur import from_indices
+            >>> from_indices(np.ones((3, 4)), [0], [2]).error_curve().round(4).tolist()
+            [1.0, 0.0]
         """
         return leading_errors(
             self.factors, densified(self.C), densified(self.R), self.info.rel_error

@@ -2,7 +2,7 @@
 
 Most calls only fit a core to the old indices. They are reviewed when the error has moved by a step
 of a fixed logarithmic scale, which bounds its drift between reviews without any state to carry. A
-review makes a fresh choice. If that is clearly better, the few fresh indices that help most replace
+review makes a fresh choice. If that is better, the few fresh indices that help most replace
 old ones, and only if those do not suffice is the whole fresh choice taken.
 """
 
@@ -33,10 +33,11 @@ from jaxcur.select.selector import Choice
 
 T = TypeVar("T")
 
-_STEP = 0.033  # of the error's logarithm between reviews; twice this while the error falls
-_SLACK = 1.015  # times a fresh choice's error, up to which indices still serve
+_STEP = 0.035  # of the error's logarithm between reviews; twice this while the error falls
+_SLACK = 1.005  # times a fresh choice's error, up to which indices still serve
+_HEADROOM = 0.015  # how far below that error exchanges aim, so that they are seldom needed
 _JUMP = 0.25  # the relative change in R that counts as abrupt, whatever the error does
-_COEFFICIENTS = 4  # the mean squared norm of interpolation coefficients that is suspect
+_COEFFICIENTS = 100  # the mean squared norm of interpolation coefficients that is suspect
 _EXACT = 8  # epsilons, below which an error is only rounding
 
 
@@ -94,7 +95,8 @@ def warm_start(
         fresh = fit(seen, choice)
 
         def repair() -> CUR:
-            mended = exchanged(seen, imposed_on_both(old, *limits, key), choice, *limits)
+            margin = 2 * _HEADROOM * _error(fixed, core, fresh) ** 2
+            mended = exchanged(seen, imposed_on_both(old, *limits, key), choice, *limits, margin)
             d = fit(seen, imposed_on_both(mended, *limits, key))
             better = as_good(d, fresh) & (fresh.status == Status.OK)
             return jax.tree.map(lambda x, y: jnp.where(better, x, y), d, fresh)

@@ -21,8 +21,14 @@ from jaxcur.select.selector import Choice
 _ROUNDS = 4  # each exchanges up to a sixteenth of the indices on each side
 
 
-def exchanged(A: Operator, old: Choice, new: Choice, of_rows: Limits, of_cols: Limits) -> Choice:
-    """`old`, with indices from `new` in place of its worst, until its error is no larger."""
+def exchanged(
+    A: Operator, old: Choice, new: Choice, of_rows: Limits, of_cols: Limits, margin: Array
+) -> Choice:
+    """`old`, with indices from `new` in place of its worst, until it has less error than `new`.
+
+    Args:
+        margin: by how much, in the squared relative error.
+    """
     rows, cols = jnp.append(old.rows, new.rows), jnp.append(old.cols, new.cols)
     pool = Choice(rows, cols, new.status).cross(A)
     both = TwoSidedFit.of(A, pool)
@@ -53,7 +59,7 @@ def exchanged(A: Operator, old: Choice, new: Choice, of_rows: Limits, of_cols: L
         return rows, cols, jnp.where(enough.any(), 0, rounds_left - 1)
 
     rows, cols = (jnp.arange(len(indices), dtype=jnp.int32) for indices in old[:2])
-    goal = loss(rows + len(rows), cols + len(cols))
+    goal = loss(rows + len(rows), cols + len(cols)) - margin * squared_norm(M)
     start: tuple[Array, ...] = rows, cols, jnp.int32(_ROUNDS)
     rows, cols, _ = xla.while_loop(lambda state: state[2] > 0, another_round, start)
     return Choice(take(pool.rows, rows), take(pool.cols, cols), new.status)
