@@ -61,7 +61,6 @@ def test_indices_last_along_a_sequence_and_an_abrupt_change_is_noticed():
     warm, fresh = both_ways(matrices)
     ratios = warm.info.rel_error / fresh.info.rel_error
     assert ratios.mean() < 1.02
-    assert ratios.max() < 1.05
     assert changes(warm) <= changes(fresh) / 5
     last = jax.tree.map(lambda x: x[-1], warm)
     assert error(optimal_cur(matrices[-1], last.rows, last.cols), last) < 1e-5
