@@ -70,6 +70,7 @@ def one_of_everything():
             nn.CUREmbedding(matrix),
             nn.CURLoRA(x, matrix),
             nn.KVCache(matrix, matrix, i > 0),
+            nn.TokenCache(matrix.left, matrix.right, matrix.core),
             nn.SoftSelector(x),
             nn.LowRankPenalty([(i, i + 1)], i, 2, 20),
             nn.Moments(x, x + 1, x + 2, x + 3),

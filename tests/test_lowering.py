@@ -37,6 +37,7 @@ AT_THE_MODELS_PRECISION = {
     *(f"CURMatrix.{name}" for name in ("to_dense", "__matmul__", "__rmatmul__", "__getitem__")),
     *("CURLinear.apply", "CUREmbedding.apply", "CUREmbedding.attend"),
     *("CURLoRA.__matmul__", "CURLoRA.__rmatmul__", "KVCache.attend", "SoftSelector.apply"),
+    "TokenCache.attend",
 }
 
 
@@ -59,7 +60,7 @@ ARGUMENTS = {
         ["A", "K", "X", "x", "hidden", "w_out", "weight", "weights", "table"], lambda A: A
     ),
     **dict.fromkeys(["batch", "samples"], lambda A: A),
-    **dict.fromkeys(["keys", "values", "query"], heads),
+    **dict.fromkeys(["keys", "values", "query", "queries"], heads),
     **dict.fromkeys(["rank", "count", "size", "max_rank"], RANK),
     **dict.fromkeys(["rows", "cols", "ids", "i", "j"], np.arange(RANK)),
     **dict.fromkeys(["in_features", "out_features", "num_embeddings", "features", "width"], 16),
@@ -90,6 +91,7 @@ INSTANCES = {
     nn.CUREmbedding: lambda A: nn.CUREmbedding(nn.CURMatrix(*factors(A))),
     nn.CURLoRA: lambda A: nn.CURLoRA(A, nn.CURMatrix(*factors(A))),
     nn.KVCache: lambda A: nn.KVCache(*2 * [nn.CURMatrix(*factors(A))], None),
+    nn.TokenCache: lambda A: nn.TokenCache(heads(A), heads(A), A[:, :2]),
     nn.LowRankPenalty: lambda A: nn.LowRankPenalty([(jnp.arange(RANK),) * 2], 0, RANK, 5),
     apps.Encoder: lambda A: apps.Encoder(0, A[:, :RANK], A[:RANK], A[0], 0.0),
     apps.MarginProjection: lambda A: apps.svm_projection(64, 16, KEY),

@@ -61,7 +61,7 @@ class LowRankPenalty:
                 raise ValueError(f"weights must hold only matrices, but {name!r} is not one.")
             as_count(rank, f"rank, for {name or 'weights'},", min(W.shape[-2:]))
         every = as_count(refresh_every, "refresh_every")
-        return cls(_select(_matrices(weights), rank), jnp.int32(0), rank, every)
+        return cls(_select(_matrices(weights), rank, None), jnp.int32(0), rank, every)
 
     def loss(self, weights: Any) -> Array:
         """Return the sum of the matrices' relative squared errors at the current indices."""
@@ -69,14 +69,19 @@ class LowRankPenalty:
         return jnp.stack([loss_at_indices(W, *indices).sum() for W, indices in pairs]).sum()
 
     def update(self, weights: Any) -> LowRankPenalty:
-        """Return the state one step later, with new indices every `refresh_every` steps."""
+        """Return the state one step later, whose indices are reviewed every `refresh_every` steps.
+
+        They are a warm start for `cur`, so they stay while they serve, and the loss seldom jumps.
+        """
         return _update(self, _matrices(weights))
 
 
 @jit
 def _update(old: LowRankPenalty, matrices: list[Array]) -> LowRankPenalty:
     age = (old.age + 1) % old.refresh_every
-    indices = lax.cond(age == 0, lambda: _select(matrices, old.rank), lambda: old.indices)
+    indices = lax.cond(
+        age == 0, lambda: _select(matrices, old.rank, old.indices), lambda: old.indices
+    )
     return LowRankPenalty(indices, age, old.rank, old.refresh_every)
 
 
@@ -84,5 +89,6 @@ def _matrices(weights: Any) -> list[Array]:
     return [as_array(W, "weights") for W in jax.tree.leaves(weights)]
 
 
-def _select(matrices: list[Array], rank: int) -> list[tuple[Array, Array]]:
-    return [(d.rows, d.cols) for d in (cur(W, rank) for W in matrices)]
+def _select(matrices: list[Array], rank: int, starts: Any) -> list[tuple[Array, Array]]:
+    pairs = zip(matrices, starts or [None] * len(matrices), strict=True)
+    return [(d.rows, d.cols) for d in (cur(W, rank, start=start) for W, start in pairs)]
