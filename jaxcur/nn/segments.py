@@ -86,7 +86,8 @@ class Segment:
         """From its first state and the cotangents after it, return those before it and at `tap`."""
         program, cotangents = self.program, dict(cotangents)
         assert self.tap is not None
-        active = [i for i, v in enumerate(self.inputs) if v in state and program.is_float(v)]
+        inexact = {v for v in state if jnp.issubdtype(program.dtypes[v], jnp.inexact)}
+        active = [i for i, v in enumerate(self.inputs) if v in inexact]
         given = {i: cotangents.pop(v) for i, v in enumerate(self.outputs) if v in cotangents}
         zero = jnp.zeros(program.shapes[self.tap], program.dtypes[self.tap])
         arguments = self._arguments(weights, state)
