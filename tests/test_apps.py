@@ -150,6 +150,7 @@ def test_truncated_lstsq_matches_the_truncated_svd(given, dtype):
     assert relative_error(exact, apps.truncated_lstsq(given(A), b, 8)) < 1e-3
 
 
+@pytest.mark.exhaustive
 def test_truncated_lstsq_converges_on_a_flat_spectrum():
     A, b = gaussian(200, 150), gaussian(200)
     u, s, vh = np.linalg.svd(double(A))
@@ -198,6 +199,7 @@ def test_as_many_clusters_as_nodes_separates_a_bipartite_graph():
     assert sorted(apps.spectral_clustering(1 - np.eye(2), 2).labels.tolist()) == [0, 1]
 
 
+@pytest.mark.exhaustive
 def test_the_margin_and_the_ball_keep_within_the_certificate():
     points = double(low_rank(60, 3000, 5)) / 50
     projection = apps.svm_projection(3000, 500, KEY)
@@ -215,6 +217,7 @@ def test_the_margin_and_the_ball_keep_within_the_certificate():
     assert after <= (1 + e) * before
 
 
+@pytest.mark.exhaustive
 def test_sketched_pca_does_not_depend_on_how_the_data_arrive():
     A = with_spectrum(3000, 40, 1 / np.arange(1, 41)) + 1
     empty = apps.PCASketch.init(A.shape, 4)

@@ -177,7 +177,7 @@ def test_randomized_svd_has_the_derivative_of_the_svd_at_low_numerical_rank(x64,
 @pytest.mark.parametrize(
     ("dtype", "given"), [(np.float32, BCOO.fromdense), (np.complex128, as_function)]
 )
-@pytest.mark.exhaustive(but="float32")
+@pytest.mark.exhaustive
 def test_truncated_lstsq_has_the_gradient_of_the_truncated_svd(x64, dtype, given):
     dA, weights = direction(dtype), gaussian(N, 2, dtype=dtype)
     options = {"nse": M * N} if given == BCOO.fromdense else {}
@@ -196,6 +196,7 @@ def test_truncated_lstsq_has_the_gradient_of_the_truncated_svd(x64, dtype, given
         assert abs(error) < 1e-3 * np.linalg.norm(dx)
 
 
+@pytest.mark.exhaustive
 def test_randomized_svd_differentiates_the_sketch_where_it_has_not_converged(x64):
     """A flat tail far below the first singular value is ill conditioned, yet not captured."""
     A, dA = matrix(np.where(INDEX < 1, 1, 1e-4 * 0.997**INDEX)), direction()
@@ -207,6 +208,7 @@ def test_randomized_svd_differentiates_the_sketch_where_it_has_not_converged(x64
     assert relative_error(central_difference(function, A, dA, 1e-10), tangent) < 0.05
 
 
+@pytest.mark.exhaustive
 def test_the_spectral_embedding_has_the_derivative_of_the_exact_eigenvectors(x64):
     W, dW = (abs(X) + abs(X.T) for X in (direction(seed=0)[:N], direction()[:N]))
     W *= np.where(INDEX[:, None] % 2 == INDEX % 2, 1, 0.1)

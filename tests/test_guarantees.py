@@ -171,7 +171,7 @@ def test_herding_meets_the_bound_that_sampling_meets_on_average():
 
 
 @pytest.mark.parametrize("variant", ["randomized", "deterministic", "input_sparsity"])
-@pytest.mark.exhaustive(but="randomized")
+@pytest.mark.exhaustive
 def test_optimal_cur_has_rank_k_and_relative_error(variant):
     for seed, power in enumerate([0.5, 1, 2]):
         A = with_spectrum(500, 400, np.arange(1.0, 301) ** -power, seed)

@@ -70,7 +70,6 @@ def one_of_everything():
             nn.CUREmbedding(matrix),
             nn.CURLoRA(x, matrix),
             nn.KVCache(matrix, matrix, i > 0),
-            nn.TokenCache(matrix.left, matrix.right, matrix.core),
             nn.SoftSelector(x),
             nn.LowRankPenalty([(i, i + 1)], i, 2, 20),
             nn.Moments(x, x + 1, x + 2, x + 3),
@@ -95,6 +94,7 @@ def assert_identical(first, second):
 @pytest.mark.quick
 def test_results_and_arrays_round_trip_bit_for_bit(tmp_path, path, reloaded):
     tree = [one_of_everything(), gaussian(4, 3).T, np.float32([np.nan, -0.0])]
+    tree.append(nn.TokenCache(*jnp.ones((2, 3, 2, 4)), jnp.zeros((3, 2))))
     loaded, key, *values = reloaded([tree, jax.random.key(7), "text", 2.5])
     assert_identical(loaded, tree)
     assert key == jax.random.key(7)

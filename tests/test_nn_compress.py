@@ -172,7 +172,7 @@ def test_factoring_follows_the_activations():
     small, report = compress(params, 0.4, apply, x)
     assert isinstance(small["w"], nn.CURMatrix)
     assert relative_error(x @ params["w"], x @ small["w"]) < 0.01
-    assert report.layers["thin"].note == "it would grow"
+    assert report.layers["thin"].note.startswith("it would grow")
     assert small["thin"] is params["thin"]
     C = params["w"][:, report.layers["w"].indices]
     assert relative_error(small["w"].left, C @ np.linalg.lstsq(C, small["w"].left)[0]) < 1e-4

@@ -156,9 +156,14 @@ def test_the_penalty_lowers_the_rank_in_a_jitted_loop():
         gradient = jax.grad(penalty.loss)(weights)
         return ([weights[0] - 40 * gradient[0]], penalty), penalty.indices[0][1]
 
-    (weights, penalty), cols = jax.lax.scan(step, ([jnp.array(noisy)], first), length=200)
-    assert (np.array(cols[:9]) == np.array(first.indices[0][1])).all()
-    assert (cols[9] != cols[8]).any()
+    run = jax.jit(lambda start: jax.lax.scan(step, ([start], first), length=200))
+    # Columns that have become useless are replaced, but only at the tenth step.
+    old = np.array(first.indices[0][1])
+    cols = np.array(run(noisy * np.float32(~np.isin(np.arange(30), old))[None])[1])
+    assert (cols[:9] == old).all()
+    assert not np.isin(cols[9], old).any()
+
+    (weights, penalty), _ = run(noisy)
     assert svd_error(weights[0], 4) < 0.1 * svd_error(noisy, 4)
     assert relative_error(W, weights[0]) < 0.3
     truth = jaxcur.reconstruction_loss(noisy, jaxcur.from_indices(noisy, *penalty.indices[0]))

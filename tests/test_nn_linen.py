@@ -3,6 +3,7 @@
 import flax.linen as linen
 import jax
 import jax.numpy as jnp
+import pytest
 from adapters import (
     BUDGET,
     KEY,
@@ -31,6 +32,7 @@ def reload(path):
     return run(MODEL, jaxcur.load(path))
 
 
+@pytest.mark.exhaustive
 def test_compress_save_and_reload(tmp_path):
     variables = jax.jit(MODEL.init)(KEY, X)
     small, report = nn.linen.compress(MODEL, variables, BUDGET, X, progress=False)

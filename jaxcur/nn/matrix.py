@@ -89,7 +89,7 @@ class CURMatrix:
         Raises:
             ValueError: if `rank` is out of range or `weight` is not finite.
         """
-        d = cur(weight, rank, key)
+        d = cur(as_array(weight, "weight"), rank, key)
         return cls(d.factors.left, d.factors.core, d.factors.right).astype(d.C.dtype)
 
     @property

@@ -45,6 +45,7 @@ def range_finder(A: Matrix, size: int, key: Array | None = None, *, power_steps:
         ValueError: if A is not finite, or a count is out of range.
 
     Examples:
+        >>> import jax.numpy as jnp
         >>> range_finder(jnp.ones((30, 20)), 4).shape
         (30, 4)
     """
@@ -104,6 +105,7 @@ def randomized_svd(
         ValueError: if A is not finite, or a count is out of range.
 
     Examples:
+        >>> import jax.numpy as jnp
         >>> U, s, Vh = randomized_svd(jnp.diag(jnp.array([1.0, 3.0, 2.0])), 2)
         >>> s.round(4).tolist()
         [3.0, 2.0]
