@@ -110,7 +110,9 @@ def test_a_model_without_useful_derivatives_still_shrinks(after):
 
 @pytest.mark.exhaustive
 def test_batches_may_differ_in_shape():
-    small, _ = compress(PLAIN, 0.5, by_token, [TOKENS[:60], TOKENS[60:99, :7], TOKENS[99:]])
+    small, _ = compress(
+        PLAIN, 0.5, by_token, [TOKENS[:0], TOKENS[:60], TOKENS[60:99, :7], TOKENS[99:]]
+    )
     assert relative_error(plain(PLAIN, X_TEST), plain(small, X_TEST)) < 0.2
 
 

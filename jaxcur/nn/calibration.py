@@ -127,7 +127,8 @@ class Calibration:
         self._max_bytes = max_bytes
         single = hasattr(data, "shape") or isinstance(data, Mapping)
         self._model, self._mask, self._traces = model, mask, dict[Any, Trace]()
-        self._unread = iter([data] if single else data)
+        batches = [data] if single else data
+        self._unread = (batch for batch in batches if any(map(np.size, jax.tree.leaves(batch))))
         if not (first := list(itertools.islice(self._unread, 1))):
             raise ValueError("calibration holds no batches.")
         self.first = self._batch(*self._copied(first[0]))
