@@ -1,8 +1,8 @@
 """Shortening the keys and values of attention by selecting tokens.
 
-The attention weights of the last queries form a matrix with a column for each older token. The
-columns of most weight are kept. The others are interpolated from them, which changes the values of
-the kept tokens and adds an offset to their scores.
+The attention weights form a matrix with a column for each token. The latest columns are kept, and
+those of most weight (Zhang et al., 2023). The others are interpolated from them on the latest rows,
+which changes the values of the kept tokens and adds an offset to their scores.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from jaxcur.linalg.cholesky import whitener
 from jaxcur.nn import attention
 from jaxcur.nn.matrix import intermediate_dtype
 
+_MOST_QUERIES = 512  # that rank the tokens, so that the cost is linear in their number
 _RIDGE = 0.003  # times the squared attention to all the dropped tokens
 
 
@@ -59,7 +60,7 @@ class TokenCache:
         *,
         mask: ArrayLike | None = None,
     ) -> TokenCache:
-        """Keep the latest tokens of each sequence, and older ones that their queries attend to.
+        """Keep the latest tokens of each sequence, and the older ones that got most attention.
 
         Args:
             queries: (..., tokens, query_heads, depth), the prefix's own.
@@ -112,14 +113,18 @@ def _compress(queries: Array, keys: Array, values: Array, mask: Array, count: in
 
 def _one_head(q: Array, k: Array, v: Array, mask: Array, count: int) -> list[Array]:
     positions, n_recent = jnp.arange(len(k)), count // 2
-    recent = jnp.argsort(mask, stable=True)[-n_recent:]
-    q = jnp.where(mask[recent, None, None], q[recent], 0)
-    visible = mask & mask[recent, None] & (positions <= recent[:, None])
-    A = attention.softmax(q @ k.T, visible[:, None]).reshape(-1, len(k))
-    older = mask.at[recent].set(False)
-    A *= older
+    in_order = jnp.argsort(mask, stable=True)  # Padding comes first.
+    recent, older = in_order[-n_recent:], mask.at[in_order[-n_recent:]].set(False)
 
-    priority = jnp.where(older, lax.stop_gradient(A).sum(0), -1).at[recent].set(-2)
+    def attention_of(tokens: Array) -> Array:
+        """The weights that the queries of these tokens give to the older tokens."""
+        queries = jnp.where(mask[tokens, None, None], q[tokens], 0)
+        visible = mask & mask[tokens, None] & (positions <= tokens[:, None])
+        return attention.softmax(queries @ k.T, visible[:, None]).reshape(-1, len(k)) * older[None]
+
+    received = attention_of(in_order[:: -(-len(k) // _MOST_QUERIES)]).sum(0)
+    priority = jnp.where(older, lax.stop_gradient(received), -1).at[recent].set(-2)
+    A = attention_of(recent)
     kept = lax.top_k(priority, count - n_recent)[1]
     C, dropped = A[:, kept], A.at[:, kept].set(0)
     # The column of ones carries each token's share of the softmax's denominator.
