@@ -1,6 +1,6 @@
 """Compress a Llama-family checkpoint, and write an ordinary one that `transformers` loads.
 
-python examples/export_llama.py OUTPUT [--model NAME_OR_FOLDER] [--budget 0.75] [--text FILE]
+python examples/export_llama.py OUTPUT [--model NAME_OR_FOLDER] [--budget 0.8] [--text FILE]
 """
 
 import argparse
@@ -15,8 +15,8 @@ from safetensors.numpy import save_file
 import jaxcur
 
 
-def write_checkpoint(params, model, folder):
-    """Write model.safetensors, config.json and the tokenizer."""
+def write_checkpoint(params, config, folder):
+    """Write model.safetensors and config.json."""
     tensors = {"model.embed_tokens": params["embedding"], "model.norm": params["norm"]["w"]}
     tensors |= {"lm_head": params["head"]} if "head" in params else {}
     for i, block in enumerate(params["blocks"]):
@@ -27,7 +27,7 @@ def write_checkpoint(params, model, folder):
             tensors[f"model.layers.{i}.{name}"] = w.T
 
     _, heads, depth = block["query"]["w"].shape
-    config = json.loads(decoder.file_of(model, "config.json").read_text()) | {
+    config = config | {
         "intermediate_size": len(block["down"]["w"]),
         "num_attention_heads": heads,
         "num_key_value_heads": block["key"]["w"].shape[1],
@@ -39,21 +39,20 @@ def write_checkpoint(params, model, folder):
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     tensors = {f"{name}.weight": np.ascontiguousarray(x) for name, x in tensors.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    for name in "tokenizer.json", "tokenizer_config.json":
-        shutil.copyfile(decoder.file_of(model, name), folder / name)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path, help="a folder, which must not exist")
     parser.add_argument("--model", default=decoder.SMOL)
-    parser.add_argument(
-        "--budget", type=float, default=0.75, help="the share of the blocks to keep"
-    )
+    parser.add_argument("--budget", type=float, default=0.8, help="the share of the blocks to keep")
     parser.add_argument("--text", help="a file of text like that which the model will see")
     arguments = parser.parse_args()
     if arguments.output.exists():
         parser.error(f"{arguments.output} exists already.")
+    # Everything is fetched first, so that a failed download cannot lose the compressed model.
+    names = "config.json", "tokenizer.json", "tokenizer_config.json"
+    config, *tokenizer = (decoder.file_of(arguments.model, name) for name in names)
 
     # Llama's config has one width for all MLPs, and derives the frequencies from the heads' depth.
     # transformers also wants a number of heads that divides the model's width, so they stay too.
@@ -69,4 +68,6 @@ if __name__ == "__main__":
         multiple_of=128,
     )
     print(report)
-    write_checkpoint(small, arguments.model, arguments.output)
+    write_checkpoint(small, json.loads(config.read_text()), arguments.output)
+    for file in tokenizer:
+        shutil.copyfile(file, arguments.output / file.name)
