@@ -18,10 +18,9 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import decoder
 
 folder, original = sys.argv[1], [*sys.argv, decoder.SMOL][2]
-batches = decoder.load_tokens(folder)[1]
-tokens, params = batches[0][:4], decoder.load(folder)
+params = decoder.load(folder)
+tokens = np.random.default_rng(0).integers(len(params["embedding"]), size=(4, 128))
 ours = jax.jit(lambda p: decoder.unembed(p, decoder.features(p, tokens)))(params)
-print(f"Perplexity {decoder.perplexity(params, batches[-2:]):.2f}.")
 
 torch.set_grad_enabled(False)
 models = [AutoModelForCausalLM.from_pretrained(x, dtype=torch.float32) for x in (original, folder)]
