@@ -57,8 +57,7 @@ class Allocator:
         self._errors = {group: np.zeros(group[0].full + 1) for group in options}
         for route, own in curves.items():
             for dimension, (errors, loss) in zip(route.dimensions, own, strict=True):
-                if (group := self._group_of.get(dimension)) is None:
-                    continue
+                group = self._group_of[dimension]
                 stride = dimension.full // group[0].full
                 errors, loss = errors[::stride], loss[::stride]
                 relative = loss / max(loss[0], _TINY)

@@ -106,9 +106,7 @@ class Passes:
         """Return the error curves of each route. `metrics` is emptied."""
         streams, curves = self._streams(), {}
         for route in self._bar(self._routes, "ranking"):
-            reached = self._reached(
-                streams, route, lambda stream, stop: stream.advance(weights, stop)
-            )
+            reached = self._reached(streams, route, weights)
             for batch in self._data.batches:
                 if product := self._products[batch.trace].get(route):
                     route.samples += int(batch.rows(product, held_back=None).sum())
@@ -131,8 +129,8 @@ class Passes:
 
         originals, streams = self._streams(), self._streams()
         for route in self._bar(routes, "fitting"):
-            reached = self._reached(streams, route, lambda s, stop: s.advance(fitted, stop))
-            before = self._reached(originals, route, lambda s, stop: s.advance(reference, stop))
+            reached = self._reached(streams, route, fitted)
+            before = self._reached(originals, route, reference)
             fits[route] = route.fit(fitted, counts, _Batches(reached, [s for s, _ in before]))
         return fitted, fits
 
@@ -146,12 +144,12 @@ class Passes:
         return [_Stream(b, collections.deque(self.segments[b.trace]), b.state) for b in fitted]
 
     def _reached(
-        self, streams: list["_Stream"], route: Route, advance: Callable[["_Stream", int], None]
+        self, streams: list["_Stream"], route: Route, weights: list[Array]
     ) -> list[tuple["_Stream", Product]]:
         found = [(stream, self._products[stream.batch.trace].get(route)) for stream in streams]
         reached = [(stream, product) for stream, product in found if product]
         for stream, product in reached:
-            advance(stream, product.position)
+            stream.advance(weights, product.position)
         return reached
 
 

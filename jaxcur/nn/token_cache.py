@@ -99,11 +99,8 @@ class TokenCache:
 @functools.partial(jit, static_argnames="count")
 @full_precision()
 def _compress(queries: Array, keys: Array, values: Array, mask: Array, count: int) -> list[Array]:
-    def one_head(q: Array, k: Array, v: Array, mask: Array) -> list[Array]:
-        return _one_head(q, k, v, mask, count)
-
     queries = attention.by_key_head(queries, keys.shape[:-3], keys.shape[-2] * keys.shape[-1])
-    function: Any = jax.vmap(one_head, (1, 1, 1, None), 1)
+    function: Any = jax.vmap(functools.partial(_one_head, count=count), (1, 1, 1, None), 1)
     for _ in keys.shape[:-3]:
         function = jax.vmap(function)
     dtype = jnp.result_type(keys, values, float)
